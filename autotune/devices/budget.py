@@ -1,0 +1,135 @@
+"""How many bytes a program may use on each device, and the steps that lead to the figure."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
+
+from autotune.devices import cgroup, nvml
+from autotune.devices.allocator import AllocatorFlags, read_flags
+from autotune.devices.local import devices_of
+from autotune.devices.target import Target
+from autotune.errors import AutotuneError, warn
+from autotune.sizes import GIB, format_size, parse_share
+
+if TYPE_CHECKING:
+    import jax
+
+# The CPU's is larger since the interpreter, the compiler and the tokenizer share its memory.
+DEFAULT_HEADROOM = {"cpu": "10%", "gpu": "3%", "tpu": "3%"}
+# Allowed for the CUDA context and libraries, on a card that is not there to be asked.
+CUDA_CONTEXT = GIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    steps: tuple[tuple[str, int], ...]
+    """Each step's name, and the bytes that are left after it."""
+    hint: str | None = None
+    """What would raise the budget."""
+
+    @property
+    def bytes(self) -> int:
+        return self.steps[-1][1]
+
+    def then(self, step: str, left: float) -> "Budget":
+        return replace(self, steps=(*self.steps, (step, max(0, int(left)))))
+
+    def less(self, what: str, amount: int) -> "Budget":
+        return self.then(f"less {format_size(amount)} {what}", self.bytes - amount) if amount else self
+
+    def at_most(self, step: str, limit: int) -> "Budget":
+        return self.then(step, limit) if limit < self.bytes else self
+
+    def with_headroom(self, headroom: int | float | str) -> "Budget":
+        return self.less(f"of headroom (--headroom {headroom})", parse_share(headroom, self.bytes, "--headroom"))
+
+
+def _checked_flags() -> AllocatorFlags:
+    flags = read_flags()
+    for surprise in flags.surprises:
+        warn(surprise)
+    return flags
+
+
+def described_gpu_budget(total: int) -> Budget:
+    """What the allocator would hand out on an otherwise idle card."""
+    flags = _checked_flags()
+    budget = Budget((("device memory", total),), flags.hint())
+    if not flags.takes_what_is_free:
+        budget = budget.then(f"the {flags.allocator} allocator takes {flags.describe_share()}", total * flags.share)
+    if flags.unified:
+        return budget
+    return budget.at_most(f"what a {format_size(CUDA_CONTEXT)} CUDA context leaves free", total - CUDA_CONTEXT)
+
+
+def gpu_budget(flags: AllocatorFlags, stats: Mapping[str, int], card: nvml.CardMemory | None, arrays: int) -> Budget:
+    """What is left on a real card. `arrays` is what live arrays hold, for the allocators that keep no statistics."""
+    limit, in_use = stats.get("bytes_limit", 0), stats.get("bytes_in_use", arrays)
+    pool = max(stats.get("pool_bytes", 0), in_use)
+    if card is None:
+        if flags.allocator != "bfc" or not limit:
+            raise AutotuneError(f"NVML is unavailable and the {flags.allocator} allocator has no limit; pass --memory.")
+        warn("NVML is unavailable, so memory that other processes hold is not seen; pass --memory on a shared GPU.")
+        budget = Budget((("the allocator's limit", limit),), flags.hint())
+        if flags.may_grow:
+            budget = budget.then("its first pool", max(pool, limit * flags.share))
+        return budget.less("that this process holds", in_use)
+
+    budget = Budget((("device memory", card.total),), flags.hint())
+    if flags.allocator == "cuda_async" and "pool_bytes" not in stats and card.own:
+        pool = max(in_use, min(limit, card.own - CUDA_CONTEXT))  # Its preallocated pool is not free, yet it is ours.
+    if not flags.takes_what_is_free:
+        share = max(card.total * flags.share, pool)
+        budget = budget.then(f"the {flags.allocator} allocator takes {flags.describe_share()}", share)
+        budget = budget.at_most("the limit that the allocator reports", limit or budget.bytes)
+    if not flags.unified:
+        budget = budget.at_most("what other processes and the CUDA context leave", card.free + pool)
+    return budget.less("that this process holds", in_use)
+
+
+def tpu_budget(stats: Mapping[str, int]) -> Budget:
+    if not stats.get("bytes_limit"):
+        raise AutotuneError("The TPU reports no memory limit; pass --memory.")
+    budget = Budget((("the TPU's usable memory", stats["bytes_limit"]),))
+    return budget.less("that this process holds", stats.get("bytes_in_use", 0))
+
+
+def cpu_budget(count: int = 1) -> Budget:
+    import psutil
+
+    memory = psutil.virtual_memory()
+    budget = Budget((("host memory", memory.total), ("available now", memory.available)))
+    if limit := cgroup.tightest_limit():
+        budget = budget.at_most(f"what is left of the cgroup's {format_size(limit[0])}", limit[0] - limit[1])
+    return budget if count == 1 else budget.then(f"shared by {count} CPU devices", budget.bytes // count)
+
+
+def held_bytes(arrays: "list[jax.Array]", device: "jax.Device") -> int:
+    shards = (shard for array in arrays for shard in array.addressable_shards if shard.device == device)
+    return sum({shard.data.unsafe_buffer_pointer(): shard.data.nbytes for shard in shards}.values())
+
+
+def _accelerator_budget(device: "jax.Device") -> Budget:
+    import jax
+
+    stats = device.memory_stats() or {}
+    if device.platform == "tpu":
+        return tpu_budget(stats)
+    arrays = 0 if stats else held_bytes(jax.live_arrays(), device)
+    return gpu_budget(_checked_flags(), stats, nvml.card_memory(device.local_hardware_id), arrays)
+
+
+def local_budget(target: Target, headroom: int | float | str | None, loaded: int = 0) -> Budget:
+    """The budget of the fullest device. `loaded` is what the program's own arguments already hold on each."""
+    if target.platform == "cpu":
+        budget = cpu_budget(target.count)
+    else:
+        budget = min(map(_accelerator_budget, devices_of(target)), key=lambda each: each.bytes)
+    if loaded:
+        budget = budget.then(f"plus {format_size(loaded)} already loaded, which counts once", budget.bytes + loaded)
+    budget = budget.with_headroom(DEFAULT_HEADROOM[target.platform] if headroom is None else headroom)
+    if target.platform != "cpu":
+        return budget
+    # Available memory never stands still, and each new budget would cost new compiles.
+    grain = 2 ** max(0, budget.bytes.bit_length() - 6)
+    return budget.then(f"rounded down to {format_size(grain)}", budget.bytes // grain * grain)

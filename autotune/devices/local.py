@@ -1,0 +1,121 @@
+"""This machine's devices. JAX is imported only when it alone can tell what they are."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import platform as host_platform
+import sys
+from collections.abc import Iterator
+from importlib import metadata
+from pathlib import Path
+from typing import TYPE_CHECKING, cast
+
+from autotune.devices.allocator import read_flags
+from autotune.devices.target import Platform, Target, has_compiler, nvidia_present, tpu_present
+from autotune.errors import AutotuneError, first_line, warn
+
+if TYPE_CHECKING:
+    import jax
+
+
+def _requested_platforms() -> str:
+    jax = sys.modules.get("jax")
+    return (jax.config.jax_platforms if jax else os.environ.get("JAX_PLATFORMS")) or ""
+
+
+@functools.cache
+def _accelerator_possible() -> bool:
+    other_plugins = [point for point in metadata.entry_points(group="jax_plugins") if "cuda" not in point.name]
+    return bool(other_plugins) or (has_compiler("gpu") and nvidia_present()) or (has_compiler("tpu") and tpu_present())
+
+
+def _only_cpu() -> bool:
+    requested = _requested_platforms()
+    return requested == "cpu" if requested else not _accelerator_possible()
+
+
+@contextlib.contextmanager
+def _without_absent_accelerators() -> Iterator[None]:
+    """With no hardware, the CUDA plugin prints a traceback and libtpu asks the cloud's metadata address."""
+    import jax
+
+    requested = jax.config.jax_platforms
+    if _only_cpu():
+        jax.config.update("jax_platforms", "cpu")
+    elif has_compiler("tpu") and not tpu_present():
+        os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    try:
+        yield
+    finally:
+        jax.config.update("jax_platforms", requested)
+
+
+def local_devices(platform: str | None = None, count: int = 1, wish: int = 1) -> "list[jax.Device]":
+    """Start JAX if need be and list a platform's devices, the default one first.
+
+    There are `count` or more. If JAX has yet to start, it makes `wish` CPU devices where that is more.
+    """
+    import jax
+
+    if has_compiler("gpu") and not _only_cpu():
+        read_flags()  # JAX answers a bad allocator flag with a traceback, and then falls back to the CPU.
+    wish = max(wish, count)
+    if wish > max(1, jax.config.jax_num_cpu_devices) and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        with contextlib.suppress(RuntimeError):  # Too late once JAX has started; the count is checked below.
+            jax.config.update("jax_num_cpu_devices", wish)
+    default = jax.config.jax_default_device
+    try:
+        with _without_absent_accelerators():
+            devices = jax.local_devices(backend=platform or getattr(default, "platform", default))
+    except RuntimeError as error:
+        raise AutotuneError(
+            f"JAX finds no {platform or 'usable'} device here ({first_line(error)}); "
+            "check JAX_PLATFORMS, or size for a named device such as --device h100."
+        ) from error
+    if len(devices) < count:
+        remedy = (
+            f"set JAX_NUM_CPU_DEVICES={count} before JAX starts"
+            if devices[0].platform == "cpu"
+            else "lower --tp, or size for a named device such as --device h100"
+        )
+        raise AutotuneError(f"{count} devices are needed and JAX has {len(devices)}; {remedy}.")
+    return sorted(devices, key=lambda device: device != default)
+
+
+def devices_of(target: Target) -> "list[jax.Device]":
+    by_id = {device.id: device for device in local_devices(target.platform, target.count)}
+    return [by_id[number] for number in target.ids]
+
+
+@functools.cache
+def _cpu_kind() -> str:
+    """JAX calls every processor "cpu", and code built for another's features ends in an illegal instruction."""
+    info = Path("/proc/cpuinfo")
+    if info.exists():
+        first = info.read_text().split("\n\n")[0].splitlines()
+        facts = [line for line in first if line.startswith(("model name", "flags", "Features", "CPU part"))]
+    else:
+        facts = [host_platform.processor(), host_platform.node()]
+    return f"{host_platform.machine()} {hashlib.sha256(repr(facts).encode()).hexdigest()[:16]}"
+
+
+def target_of(devices: "list[jax.Device]") -> Target:
+    first, ids = devices[0], tuple(device.id for device in devices)
+    if first.platform == "cpu":
+        return Target("cpu", "cpu", _cpu_kind(), len(ids), ids)
+    if first.platform not in ("gpu", "tpu"):
+        raise AutotuneError(f"The {first.platform} platform is not supported; use --device cpu or a named device.")
+    kind = f"{first.device_kind} ({first.client.platform_version})"
+    limit = (first.memory_stats() or {}).get("bytes_limit")
+    return Target(first.device_kind, cast(Platform, first.platform), kind, len(ids), ids, limit)
+
+
+def local_target(platform: str | None = None, count: int = 1) -> Target:
+    if "jax" not in sys.modules and (platform == "cpu" or (platform is None and _only_cpu())):
+        target = Target("cpu", "cpu", _cpu_kind(), count, tuple(range(count)))
+    else:
+        target = target_of(local_devices(platform, count)[:count])
+    if target.platform == "cpu" and not (platform or _requested_platforms()) and nvidia_present():
+        warn("JAX does not see this machine's GPU, so the CPU is used; install the cuda extra, or pass --device cpu.")
+    return target

@@ -1,0 +1,98 @@
+"""Devices that can be compiled for without being present. A new one is a row in a table."""
+
+import math
+from dataclasses import dataclass
+
+from autotune.errors import AutotuneError
+from autotune.sizes import GIB
+
+
+@dataclass(frozen=True)
+class Gpu:
+    kind: str
+    memory: int
+    config: str
+    """XLA's GpuTargetConfigProto, as text."""
+
+
+@dataclass(frozen=True)
+class Tpu:
+    kind: str
+    memory: int
+    """Usable memory, a hundredth of a GiB under the rounded figure in the compiler's refusals."""
+    generation: str
+    slices: tuple[str, ...]
+    megacore: bool = False
+
+    def topology(self, count: int) -> dict[str, str]:
+        """The smallest slice with `count` chips."""
+        for shape in self.slices:
+            chips = math.prod(map(int, shape.split("x")))
+            if chips >= count:
+                # Without this a v4 chip appears as two devices with half the memory each.
+                options = {"chip_config_name": "megacore"} if self.megacore else {}
+                return {"topology_name": f"{self.generation}:{shape}", "platform": "tpu", **options}
+        raise AutotuneError(f"At most {chips} {self.kind} chips can be described; ask for fewer.")
+
+
+def _gpu(
+    kind: str,
+    memory: int,
+    capability: str,
+    cores: int,
+    fpus: int,
+    threads: int,
+    shared: int,
+    shared_per_block: int,
+    l2: int,
+    bandwidth: int,
+    clock: float,
+) -> Gpu:
+    major, minor = capability.removesuffix("a").split(".")
+    features = " feature_extension: ACCELERATED_FEATURES" if capability.endswith("a") else ""
+    config = f"""platform_name: "CUDA"
+device_description_str: "{kind}"
+gpu_device_info {{
+  device_memory_size: {memory}
+  cuda_compute_capability {{ major: {major} minor: {minor}{features} }}
+  core_count: {cores}
+  fpus_per_core: {fpus}
+  threads_per_core_limit: {threads}
+  shared_memory_per_core: {shared}
+  shared_memory_per_block_optin: {shared_per_block}
+  l2_cache_size: {l2}
+  memory_bandwidth: {bandwidth}
+  clock_rate_ghz: {clock}
+  threads_per_block_limit: 1024
+  threads_per_warp: 32
+  shared_memory_per_block: 49152
+  block_dim_limit_x: 2147483647
+  block_dim_limit_y: 65535
+  block_dim_limit_z: 65535
+  registers_per_core_limit: 65536
+  registers_per_block_limit: 65536
+}}
+"""
+    return Gpu(kind, memory, config)
+
+
+_CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8")
+_SQUARES = ("2x2", "2x4", "4x4", "4x8", "8x8", "8x16")
+
+# The GPU figures are XLA's own, from xla/backends/gpu/target_config/specs.
+# fmt: off
+NAMED: dict[str, Gpu | Tpu] = {
+    "a100-40gb":    _gpu("NVIDIA A100-SXM4-40GB",          42298834944, "8.0",   108,  64, 2048, 167936, 166912,  41943040, 1555200000000, 1.41),
+    "a100-80gb":    _gpu("NVIDIA A100-SXM4-80GB",          85100068864, "8.0",   108,  64, 2048, 167936, 166912,  41943040, 2039040000000, 1.41),
+    "a6000":        _gpu("NVIDIA RTX A6000",               51041271808, "8.6",    84, 128, 1536, 102400, 101376,   6291456,  768096000000, 1.8),
+    "h100":         _gpu("NVIDIA H100 80GB HBM3",          84942979072, "9.0a",  132, 128, 2048, 233472, 232448,  52428800, 3352320000000, 1.98),
+    "h100-pcie":    _gpu("NVIDIA H100 PCIe",               84942979072, "9.0a",  114, 128, 2048, 233472, 232448,  52428800, 2039040000000, 1.755),
+    "h200":         _gpu("NVIDIA H200 141GB HBM3e",       151397597184, "9.0a",  132, 128, 2048, 233472, 232448,  52428800, 4800000000000, 1.98),
+    "b200":         _gpu("NVIDIA B200",                   191502876672, "10.0a", 148, 128, 2048, 233472, 232448, 132644864, 7672320000000, 1.965),
+    "rtx-pro-6000": _gpu("NVIDIA RTX PRO 6000 Blackwell", 103079215104, "12.0",  188, 128, 1536, 131072, 101376, 134217728, 1792000000000, 2.6),
+    "tpu-v4":  Tpu("TPU v4",  int(30.74 * GIB), "v4",  _CUBES, megacore=True),
+    "tpu-v5e": Tpu("TPU v5e", int(15.74 * GIB), "v5e", _SQUARES),
+    "tpu-v5p": Tpu("TPU v5p", int(95.72 * GIB), "v5p", _CUBES),
+    "tpu-v6e": Tpu("TPU v6e", int(31.23 * GIB), "v6e", _SQUARES),
+}
+# fmt: on

@@ -1,0 +1,97 @@
+"""From `--device`, `--memory` and `--headroom` to a target and its budget."""
+
+import os
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.devices.budget import DEFAULT_HEADROOM, Budget, described_gpu_budget, local_budget
+from autotune.devices.description import MEMORY_FIELD, read_description
+from autotune.devices.local import local_target
+from autotune.devices.named import NAMED, Gpu, Tpu
+from autotune.devices.target import COMPILER_EXTRAS, Target, has_compiler, require_compiler
+from autotune.errors import AutotuneError, suggest, warn
+from autotune.sizes import format_size, parse_size
+
+LOCAL_NAMES = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "tpu": "tpu"}
+# With no card to ask, the compiler takes this part of the described memory as its limit.
+_DEVICELESS_SHARE = 0.8
+
+Size = int | float | str
+Device = str | os.PathLike[str]
+
+
+def described_budget(device: Gpu | Tpu) -> Budget:
+    if isinstance(device, Gpu):
+        return described_gpu_budget(device.memory)
+    return Budget((("the TPU's usable memory", device.memory),))
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """The user's choice of device and budget."""
+
+    device: Device | None = None
+    memory: Size | None = None
+    headroom: Size | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.device is None or str(self.device).strip().lower() in LOCAL_NAMES
+
+    @property
+    def local_platform(self) -> str | None:
+        return LOCAL_NAMES.get(str(self.device).strip().lower())
+
+    def require_local(self, what: str) -> None:
+        if not self.is_local:
+            name = self.described()[0]
+            raise AutotuneError(f"{what} on this machine's devices, and --device {name} only describes one; drop it.")
+
+    def described(self) -> tuple[str, Gpu | Tpu]:
+        name, path = str(self.device).strip().lower(), Path(str(self.device)).expanduser()
+        if name in NAMED:
+            return name, NAMED[name]
+        if path.is_file():
+            gpu = read_description(path)
+            return gpu.kind, gpu
+        raise AutotuneError(f"--device {self.device} is no known device or file; {suggest(name, [*NAMED, 'cpu'])}")
+
+    def target(self, count: int = 1, to_compile: bool = True) -> Target:
+        if self.is_local:
+            return local_target(self.local_platform, count)
+        name, device = self.described()
+        if to_compile:
+            require_compiler("gpu" if isinstance(device, Gpu) else "tpu", name)
+        if isinstance(device, Tpu):
+            return Target(name, "tpu", device.kind, count, topology=device.topology(count))
+        limit = max(described_budget(device).bytes, 0 if self.memory is None else parse_size(self.memory))
+        config = MEMORY_FIELD.sub(f"device_memory_size: {int(limit / _DEVICELESS_SHARE)}", device.config)
+        topology = {"topology_name": "described", "platform": "cuda", "target_config": config}
+        return Target(name, "gpu", device.kind, count, limit=limit, topology=topology | {"topology": f"1x1x{count}"})
+
+    def budget(self, target: Target, loaded: int = 0) -> Budget:
+        """Per device. `loaded` is what the program's arguments already hold on each."""
+        if self.memory is None:
+            if target.is_local:
+                return local_budget(target, self.headroom, loaded)
+            headroom = DEFAULT_HEADROOM[target.platform] if self.headroom is None else self.headroom
+            return described_budget(self.described()[1]).with_headroom(headroom)
+        exact = parse_size(self.memory)
+        if self.headroom is not None:
+            warn("--memory is the exact budget, so --headroom is ignored; give only one of them.")
+        limit = target.limit if target.is_local else described_budget(self.described()[1]).bytes
+        if limit and exact > limit:
+            warn(f"--memory is above the {format_size(limit)} that JAX gets on {target.name}; see `autotune devices`.")
+        return Budget((("set by --memory", exact),))
+
+
+def named_devices(headroom: Size | None = None) -> list[dict[str, Any]]:
+    rows = []
+    for name, device in NAMED.items():
+        hardware = Hardware(name, None, headroom)
+        target = hardware.target(to_compile=False)
+        sizes = {"memory_bytes": device.memory, "budget_bytes": hardware.budget(target).bytes}
+        compiler = {"compiler_installed": has_compiler(target.platform), "extra": COMPILER_EXTRAS[target.platform]}
+        rows.append({"name": name, "kind": device.kind, **sizes, **compiler})
+    return rows

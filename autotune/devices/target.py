@@ -1,0 +1,86 @@
+"""The devices that a program is compiled for."""
+
+import functools
+import os
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Literal
+
+from autotune.errors import AutotuneError, install_command
+
+Platform = Literal["cpu", "gpu", "tpu"]
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    """What the user calls it."""
+    platform: Platform
+    kind: str
+    """The hardware, in enough detail that equal kinds can share an executable."""
+    count: int = 1
+    ids: tuple[int, ...] = ()
+    """JAX's ids of the devices, when they are in this machine."""
+    limit: int | None = None
+    """The memory limit that a GPU's compiler works to. It rematerializes to stay under it."""
+    topology: dict[str, str] | None = None
+    """Arguments of `get_topology_desc`, when the devices are only described."""
+
+    @property
+    def is_local(self) -> bool:
+        return self.topology is None
+
+    def __str__(self) -> str:
+        return self.name if self.count == 1 else f"{self.count} × {self.name}"
+
+
+COMPILER_EXTRAS = {"gpu": "gpu-compiler", "tpu": "tpu"}
+_COMPILER_PACKAGES = {
+    "cpu": (),
+    "gpu": ("jax-cuda13-plugin", "jax-cuda12-plugin", "nvidia-cuda-nvcc", "nvidia-cuda-nvcc-cu12"),
+    "tpu": ("libtpu",),
+}
+
+
+@functools.cache
+def installed_version(package: str) -> str | None:
+    try:
+        return metadata.version(package)
+    except metadata.PackageNotFoundError:
+        return None
+
+
+def jaxlib_version() -> tuple[int, ...]:
+    return tuple(map(int, (installed_version("jaxlib") or "0").split(".")[:2]))
+
+
+def compiler_versions(platform: Platform) -> dict[str, str]:
+    """The installed packages that decide what the compiler makes of a program."""
+    names = ("jax", "jaxlib", *_COMPILER_PACKAGES[platform])
+    return {name: version for name in names if (version := installed_version(name))}
+
+
+def has_compiler(platform: Platform) -> bool:
+    if platform == "gpu":
+        return any(installed_version(f"jax-cuda{major}-plugin") for major in (12, 13))
+    return platform == "cpu" or installed_version("libtpu") is not None
+
+
+def require_compiler(platform: Platform, name: str) -> None:
+    if not has_compiler(platform):
+        raise AutotuneError(
+            f"Sizing for {name} needs XLA's {platform.upper()} compiler, which is not installed; "
+            f"run: {install_command(COMPILER_EXTRAS[platform])}."
+        )
+
+
+def nvidia_present() -> bool:
+    return any(map(os.path.exists, ("/dev/nvidia0", "/dev/nvidiactl", "/dev/dxg")))
+
+
+def tpu_present() -> bool:
+    """Whether a Google PCI device and a TPU's device node exist. The vendor alone is also a cloud network card."""
+    nodes = [*Path("/dev").glob("accel[0-9]*"), *Path("/dev/vfio").glob("[0-9]*")]
+    vendors = Path("/sys/bus/pci/devices").glob("*/vendor")
+    return bool(nodes) and any(vendor.read_text().strip() == "0x1ae0" for vendor in vendors)

@@ -1,0 +1,78 @@
+"""What can go wrong, and the checks that every layer shares."""
+
+import difflib
+import importlib.util
+import operator
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+
+class AutotuneError(Exception):
+    """Bad usage or input. The message holds the remedy."""
+
+
+class NothingFitsError(AutotuneError):
+    """Even the smallest size needs more memory than the budget."""
+
+
+class AutotuneWarning(UserWarning):
+    """Something that the user should know of, and that does not stop the job."""
+
+
+def warn(message: str) -> None:
+    warnings.warn(message, AutotuneWarning, stacklevel=2)
+
+
+def near_names(name: str, known: Iterable[str]) -> list[str]:
+    return difflib.get_close_matches(name[:200].lower(), sorted(known), n=3)
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """The end of a sentence about an unknown name: the near names, or else all of them."""
+    names = sorted(known)
+    near = near_names(name, names)
+    return f"did you mean {' or '.join(near)}?" if near else f"choose from {', '.join(names)}."
+
+
+def first_line(error: BaseException) -> str:
+    """Another library's message, short enough to quote inside one of ours."""
+    lines = str(error).strip().splitlines()
+    return lines[0][:300].rstrip(".") if lines else type(error).__name__
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """XLA's runtime has no error type for this, and words it in several ways."""
+    said = str(error).lower()
+    words = (
+        "resource_exhausted",
+        "out of memory",
+        "out_of_memory",
+        "bad_alloc",
+        "cannot allocate memory",
+        "alloc_failed",
+    )
+    return isinstance(error, MemoryError) or any(word in said for word in words)
+
+
+def whole_number(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 - 1) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__") or not minimum <= value <= maximum:
+        allowed = f"of {minimum} or more" if maximum == 2**31 - 1 else f"from {minimum} to {maximum}"
+        if isinstance(value, int) and value > maximum:
+            allowed = f"from {minimum} to {maximum}"
+        raise AutotuneError(f"{name} must be a whole number {allowed}, not {value!r:.60}.")
+    return operator.index(value)
+
+
+def install_command(extra: str) -> str:
+    return f"pip install 'jax-autotune[{extra}]' (in a checkout: pip install '.[{extra}]')"
+
+
+def require_extra(module: str, extra: str, purpose: str) -> None:
+    if importlib.util.find_spec(module) is None:
+        raise AutotuneError(f"{purpose} needs {module}; run: {install_command(extra)}.")
+
+
+def printable(text: object) -> str:
+    """Someone else's text on one line, with nothing in it that a terminal or a parser would act on."""
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))

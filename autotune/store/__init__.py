@@ -1,0 +1,1 @@
+"""The compile cache. It changes how long things take and nothing else."""

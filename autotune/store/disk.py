@@ -1,0 +1,163 @@
+"""Bytes by key in a private folder, on diskcache."""
+
+import contextlib
+import os
+import shutil
+import sqlite3
+import stat
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import diskcache
+from diskcache.core import MODE_BINARY, MODE_RAW
+
+from autotune.sizes import GIB
+
+DEFAULT_LIMIT = 10 * GIB
+FAILURES = (OSError, sqlite3.Error, diskcache.Timeout)
+
+
+class _NoPickle(diskcache.Disk):
+    """diskcache unpickles whatever a row claims is a pickle (CVE-2025-69872). To us such a row holds nothing."""
+
+    def get(self, key: Any, raw: bool) -> Any:
+        return super().get(key, raw) if raw else None
+
+    def fetch(self, mode: int, filename: str | None, value: Any, read: bool) -> Any:
+        readable = mode == MODE_RAW or (mode == MODE_BINARY and isinstance(filename, str))
+        return super().fetch(mode, filename, value, read) if readable else None
+
+    def _write(self, full_path: str, *args: Any) -> Any:
+        try:
+            return super()._write(full_path, *args)
+        except BaseException:  # diskcache leaves the part that it wrote, and a full disk would stay full.
+            Path(full_path).unlink(missing_ok=True)
+            raise
+
+
+@dataclass(frozen=True)
+class Row:
+    key: str
+    bytes: int
+    last_used: float
+    tag: str | None
+
+
+def is_corruption(error: Exception) -> bool:
+    """Whether the index is damaged, as opposed to locked, read-only or out of space."""
+    code = getattr(error, "sqlite_errorcode", 0) & 0xFF
+    return code in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB, sqlite3.SQLITE_ERROR)
+
+
+class Disk:
+    """Every method may raise one of FAILURES."""
+
+    def __init__(self, root: Path, name: str, limit: int = DEFAULT_LIMIT) -> None:
+        self.root, self.folder, self.limit = root, root / name, limit
+        self._opened: dict[str, tuple[int, diskcache.Cache]] = {}
+
+    def prepare(self) -> None:
+        """Whoever can write an entry can run code in its reader. `root` may be any folder, so its mode is left alone."""
+        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+        self.folder.mkdir(mode=0o700, exist_ok=True)
+        if os.name != "posix":
+            return
+        outer, inner = self.root.stat(), self.folder.stat()
+        if outer.st_mode & stat.S_IWOTH and not outer.st_mode & stat.S_ISVTX:
+            raise PermissionError(f"other users can write to it: run chmod o-w {self.root}")
+        if inner.st_uid != os.geteuid():
+            raise PermissionError("it belongs to another user")
+        if inner.st_mode & (stat.S_IWGRP | stat.S_IWOTH):
+            raise PermissionError(f"other users can write to it: delete {self.folder}")
+        if inner.st_mode & 0o077:
+            self.folder.chmod(0o700)
+
+    def _open(self, name: str = "entries") -> diskcache.Cache:
+        """Opening is slow, so a connection is kept for as long as its file is still the one in the folder."""
+        self.prepare()
+        index = self.folder / name / "cache.db"
+        if name not in self._opened or not index.exists() or index.stat().st_ino != self._opened[name][0]:
+            # diskcache's own culling can remove the entry just written, so `shrink` does that job.
+            options = {"eviction_policy": "least-recently-used", "cull_limit": 0, "disk_min_file_size": 0}
+            cache = diskcache.Cache(str(index.parent), timeout=10, disk=_NoPickle, **options)
+            self._opened[name] = index.stat().st_ino, cache
+        return self._opened[name][1]
+
+    def get(self, key: str) -> object:
+        return self._open().get(key)
+
+    def open(self, key: str) -> BinaryIO | None:
+        found = self._open().get(key, read=True)
+        return found if hasattr(found, "read") else None
+
+    def put(self, key: str, value: bytes | BinaryIO, tag: str | None = None) -> list[Row]:
+        """Returns what was evicted to make room."""
+        self._open().set(key, value, read=not isinstance(value, bytes), tag=tag)
+        return self.shrink(self.limit, keep=key)
+
+    def delete(self, key: str) -> None:
+        self._open().delete(key)
+
+    def totals(self) -> tuple[int, int]:
+        """How many entries there are, and their bytes."""
+        return len(self._open()), self._open().reset("size")
+
+    def rows(self, most: int = -1) -> list[Row]:
+        """Least recently used first. diskcache has no call that tells this without counting as a use."""
+        query = "SELECT key, size, access_time, tag FROM Cache WHERE raw ORDER BY access_time LIMIT ?"
+        return [Row(*row) for row in self._open()._sql(query, (most,)).fetchall()]
+
+    def peek(self, key: str) -> bytes | None:
+        """An entry, without counting as a use."""
+        found = self._open()._sql("SELECT filename FROM Cache WHERE key = ?", (key,)).fetchone()
+        with contextlib.suppress(OSError, TypeError):
+            return (self.folder / "entries" / found[0]).read_bytes()
+        return None
+
+    def shrink(self, limit: int, keep: str | None = None, used_since: float = 0) -> list[Row]:
+        removed = []
+        while oldest := [row for row in self.rows(2) if row.key != keep]:
+            if self.totals()[1] <= limit and oldest[0].last_used >= used_since:
+                break
+            self.delete(oldest[0].key)
+            removed.append(oldest[0])
+        return removed
+
+    def remove_strays(self) -> None:
+        """Delete the files of writers that were killed, and mend the totals."""
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            self._open().check(fix=True)
+
+    def count(self, increments: Mapping[str, float]) -> None:
+        counters = self._open("counters")
+        with counters.transact():
+            for name, amount in increments.items():
+                counters.incr(name, amount)
+
+    def counters(self) -> dict[str, float]:
+        counters = self._open("counters")
+        return {name: counters.get(name) or 0 for name in counters if name}
+
+    def locks(self, keys: Iterable[str]) -> contextlib.ExitStack:
+        """Hold the keys' locks. They are the operating system's, so they end with a holder that is killed."""
+        import filelock
+
+        self.prepare()
+        with contextlib.ExitStack() as held:
+            # One order for everyone rules out deadlock, and keys share 4096 files, so these never pile up.
+            for prefix in sorted({key[:3] for key in keys}):
+                held.enter_context(filelock.FileLock(self.folder / "locks" / prefix))
+            return held.pop_all()
+
+    def destroy(self) -> None:
+        for _, cache in self._opened.values():
+            cache.close()
+        self._opened.clear()
+        self.prepare()
+        for name in ("entries", "counters"):
+            with contextlib.suppress(FileNotFoundError):
+                shutil.rmtree(self.folder / name)

@@ -1,0 +1,80 @@
+"""Keys, and the bytes that are stored under them.
+
+An entry is: MAGIC, the format version (2 bytes), the header's length (4 bytes), a JSON header, the payload, and a
+SHA-256 of the key and all that came before. So an entry that is cut short, altered or filed under another key is seen
+before anything reads its payload.
+"""
+
+import functools
+import hashlib
+import json
+import struct
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+FORMAT_VERSION = 1
+MAGIC = b"autotune"
+_PREFIX = struct.Struct(">8sHI")
+_CHECKSUM_BYTES = 32
+
+
+@dataclass(frozen=True, eq=False)
+class Key:
+    kind: str
+    parts: Mapping[str, Any]
+
+    @functools.cached_property
+    def digest(self) -> str:
+        text = json.dumps([FORMAT_VERSION, self.kind, self.parts], sort_keys=True, default=str)
+        return hashlib.sha256(text.encode()).hexdigest()
+
+
+def flatten(parts: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
+    """A key's parts by dotted name, as text short enough to show."""
+    flat = {}
+    for name, value in parts.items():
+        if isinstance(value, Mapping):
+            flat |= flatten(value, f"{prefix}{name}.")
+        else:
+            text = str(value)
+            flat[prefix + name] = (
+                text if len(text) < 64 else f"{text[:40]!r}… #{hashlib.sha256(text.encode()).hexdigest()[:8]}"
+            )
+    return flat
+
+
+@dataclass(frozen=True)
+class Entry:
+    kind: str
+    label: str
+    """For people: the program, its size and the device."""
+    seconds: float
+    """How long the compile took."""
+    data: dict[str, Any] = field(default_factory=dict)
+    payload: bytes = b""
+
+
+def _checksum(key: str, body: bytes | memoryview) -> bytes:
+    digest = hashlib.sha256(key.encode())
+    digest.update(body)
+    return digest.digest()
+
+
+def encode(key: str, entry: Entry) -> bytes:
+    header = json.dumps({"kind": entry.kind, "label": entry.label, "seconds": entry.seconds, "data": entry.data})
+    body = _PREFIX.pack(MAGIC, FORMAT_VERSION, len(header)) + header.encode() + entry.payload
+    return body + _checksum(key, body)
+
+
+def decode(key: str, stored: object) -> Entry | None:
+    """The entry, or None for anything but a whole one of this format that was made for this key."""
+    if not isinstance(stored, bytes) or len(stored) < _PREFIX.size + _CHECKSUM_BYTES:
+        return None
+    body = memoryview(stored)[:-_CHECKSUM_BYTES]
+    magic, version, length = _PREFIX.unpack_from(body)
+    if (magic, version) != (MAGIC, FORMAT_VERSION) or _checksum(key, body) != stored[-_CHECKSUM_BYTES:]:
+        return None
+    header = json.loads(bytes(body[_PREFIX.size : _PREFIX.size + length]))
+    payload = bytes(body[_PREFIX.size + length :])
+    return Entry(header["kind"], header["label"], header["seconds"], header["data"], payload)

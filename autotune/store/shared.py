@@ -1,0 +1,105 @@
+"""The shared tier: signed entries in a store that is trusted with nothing, and that may be down.
+
+A stored object is 8 bytes that identify the secret, an HMAC-SHA256 of the key and the entry, and the entry.
+"""
+
+import functools
+import hmac
+import os
+import time
+from collections.abc import Callable
+from typing import TypeVar
+from urllib.parse import urlsplit
+
+from autotune.errors import AutotuneError, first_line, warn
+
+T = TypeVar("T")
+
+RETRY_AFTER = 300.0
+_ID, _SIGNED = slice(0, 8), 40
+_SENSITIVE = ("SECRET", "TOKEN", "ACCESS_KEY", "ACCOUNT_KEY")
+
+
+class SharedTier:
+    def __init__(self, address: str, secret: bytes, read_only: bool) -> None:
+        from autotune.store.backends import open_backend
+
+        try:
+            url = urlsplit(address)
+        except ValueError:
+            raise AutotuneError("The remote cache is not a valid URL; write it like https://host:port/path.") from None
+        self.name = url._replace(netloc=url.netloc.rpartition("@")[2], query="", fragment="").geturl()
+        self.writable, self.troubled = not read_only, False
+        self._backend, self._secret = open_backend(url), secret
+        self._private = [
+            url.password,
+            url.query,
+            *(v for k, v in os.environ.items() if any(s in k for s in _SENSITIVE)),
+        ]
+        self._secret_id = hmac.digest(secret, b"autotune secret id", "sha256")[_ID]
+        self._paused_until = {"read": 0.0, "write": 0.0}
+
+    def _signature(self, key: str, entry: bytes | memoryview) -> bytes:
+        mac = hmac.new(self._secret, f"autotune entry {key}\n".encode(), "sha256")
+        mac.update(entry)
+        return self._secret_id + mac.digest()
+
+    def _warn_once(self, problem: str) -> None:
+        if not self.troubled:
+            self.troubled = True
+            warn(f"The shared cache at {self.name} {problem}")
+
+    def _attempt(self, kind: str, action: Callable[[], T]) -> T | None:
+        """After one failure the store is left alone for a while, so that an outage costs one time-out."""
+        if time.monotonic() < max(self._paused_until["read"], self._paused_until[kind]):
+            return None
+        try:
+            return action()
+        except Exception as error:  # Each backend has errors of its own, and none may stop a job.
+            self._paused_until[kind] = time.monotonic() + RETRY_AFTER
+            said = str(error)
+            for private in self._private:
+                said = said.replace(private, "***") if private and len(private) > 3 else said
+            self._warn_once(
+                f"cannot be {'read' if kind == 'read' else 'written'} ({first_line(Exception(said))}); going on without it."
+            )
+            return None
+
+    def get(self, key: str) -> bytes | None:
+        """An entry's bytes, only once its signature has been verified."""
+        stored = self._attempt("read", lambda: self._backend.get(key))
+        if stored is None:
+            return None
+        if hmac.compare_digest(stored[:_SIGNED], self._signature(key, memoryview(stored)[_SIGNED:])):
+            return stored[_SIGNED:]
+        if stored[_ID] != self._secret_id and stored[_SIGNED:].startswith(b"autotune"):
+            self.writable = False  # Or one misconfigured machine would overwrite the whole fleet's entries.
+            self._warn_once("holds entries signed with another secret, so it is not used; check AUTOTUNE_CACHE_SECRET.")
+        else:
+            self._warn_once("holds an entry that is damaged or was altered; it is ignored and compiled again.")
+        return None
+
+    def put(self, key: str, entry: bytes) -> None:
+        if self.writable:
+            self._attempt("write", lambda: self._backend.put(key, self._signature(key, entry) + entry))
+
+    def lacks(self, key: str) -> bool:
+        return self.writable and self._attempt("read", lambda: self._backend.has(key)) is False
+
+
+@functools.lru_cache(maxsize=8)
+def _tier(address: str, secret: str, read_only: bool, _token: str | None) -> SharedTier:
+    return SharedTier(address, os.fsencode(secret), read_only)
+
+
+def shared_tier() -> SharedTier | None:
+    """The tier that the environment names. There is one per process, so that it remembers an outage."""
+    if not (address := os.environ.get("AUTOTUNE_REMOTE_CACHE", "").strip()):
+        return None
+    if not (secret := os.environ.get("AUTOTUNE_CACHE_SECRET", "").strip()):
+        raise AutotuneError(
+            "A shared cache needs a signing key, since its entries are native code; "
+            "set AUTOTUNE_CACHE_SECRET to the same random value (openssl rand -hex 32) on every machine."
+        )
+    read_only = os.environ.get("AUTOTUNE_REMOTE_READ_ONLY", "").strip().lower() not in ("", "0", "false", "no", "off")
+    return _tier(address, secret, read_only, os.environ.get("AUTOTUNE_CACHE_TOKEN"))
