@@ -1,0 +1,44 @@
+"""What every kind of checkpoint offers."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
+
+from autotune.errors import AutotuneError
+from autotune.lm.config import ModelConfig
+from autotune.lm.settings import Settings
+
+if TYPE_CHECKING:
+    import numpy as np
+
+    from autotune.checkpoints.tokenizer import Tokenizer
+
+
+class Tensors(Protocol):
+    """Stored tensors, under the names that transformers gives them."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+
+    def read(self, name: str) -> "np.ndarray": ...
+
+
+class Checkpoint(Protocol):
+    """Only the config has been read. All else is fetched when it is asked for."""
+
+    name: str
+    config: ModelConfig
+
+    def current(self) -> "Checkpoint":
+        """The checkpoint to run: for a model on the Hub, as it is there now."""
+
+    def tensors(self) -> Tensors: ...
+
+    def tokenizer(self) -> "Tokenizer": ...
+
+    def generation_config(self) -> Settings: ...
+
+
+def refuse_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if file.read(24).startswith(b"version https://git-lfs"):
+            raise AutotuneError(f"{path} is a Git LFS pointer, not the file itself; run `git lfs pull` in its folder.")

@@ -1,0 +1,160 @@
+"""A GGUF file, or its parts, as a checkpoint."""
+
+import re
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from autotune.checkpoints.gguf_file import StoredTensor, read_header
+from autotune.checkpoints.gguf_tokenizer import gguf_tokenizer
+from autotune.checkpoints.tokenizer import Tokenizer
+from autotune.errors import AutotuneError
+from autotune.lm.config import read_config
+from autotune.lm.settings import Settings
+
+_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
+_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
+_IN_LAYER = {
+    "attn_norm": "input_layernorm",
+    "ffn_norm": "post_attention_layernorm",
+    "attn_output": "self_attn.o_proj",
+    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
+    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
+    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
+}
+_REQUIRED = {
+    "hidden_size": "embedding_length",
+    "intermediate_size": "feed_forward_length",
+    "num_hidden_layers": "block_count",
+    "num_attention_heads": "attention.head_count",
+    "max_position_embeddings": "context_length",
+}
+_OPTIONAL = {
+    "num_key_value_heads": "attention.head_count_kv",
+    "head_dim": "attention.key_length",
+    "rms_norm_eps": "attention.layer_norm_rms_epsilon",
+    "rope_theta": "rope.freq_base",
+    "sliding_window": "attention.sliding_window",
+}
+
+
+def _usual_name(stored: str) -> str:
+    if match := re.fullmatch(r"blk\.(\d+)\.(\w+)\.(\w+)", stored):
+        return f"model.layers.{match[1]}.{_IN_LAYER.get(match[2], match[2])}.{match[3]}"
+    stem, _, kind = stored.partition(".")
+    return f"{_OUTER.get(stem, stem)}.{kind}"
+
+
+def _read_parts(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
+    metadata, tensors = read_header(path)
+    settings = Settings(metadata, str(path))
+    count = settings.count("split.count", 99999) if metadata.get("split.count") else 1
+    if count > 1:
+        if metadata.get("split.no") or not _PART.search(path.name):
+            raise settings.error(
+                f"this is one of {count} parts; give the first, named like *-00001-of-{count:05}.gguf."
+            )
+        for number in range(2, count + 1):
+            part = path.with_name(_PART.sub(f"-{number:05}-of-{count:05}", path.name))
+            if not part.is_file():
+                raise AutotuneError(f"Part {number} of {count}, {part}, is missing; download it beside the first.")
+            tensors |= read_header(part)[1]
+    if not tensors:
+        raise settings.error("this GGUF has no tensors, only a vocabulary or metadata; give the model's own file.")
+    return settings, {_usual_name(name): tensor for name, tensor in tensors.items()}
+
+
+def _rope_scaling(own: Settings, divisors: StoredTensor | None) -> dict[str, Any] | None:
+    if divisors and divisors.is_whole:  # Llama 3.1's scaling is stored as a divisor for each frequency.
+        factors = {"factor": float(divisors.read().max()), "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+        return {"rope_type": "llama3", "original_max_position_embeddings": 8192, **factors}
+    factor = own.get("rope.scaling.factor") or own.get("rope.scale_linear")
+    kind = own.get("rope.scaling.type") or "linear"
+    if kind == "none" or (kind == "linear" and not factor):
+        return None
+    own.refuse("rope.scaling.attn_factor", "rope.scaling.yarn_log_multiplier", "rope.scaling.yarn_attn_factor")
+    return {
+        "rope_type": kind,
+        "factor": factor,
+        "original_max_position_embeddings": own.get("rope.scaling.original_context_length")
+        or own.get("context_length"),
+        "beta_fast": own.get("rope.scaling.yarn_beta_fast"),
+        "beta_slow": own.get("rope.scaling.yarn_beta_slow"),
+    }
+
+
+class GgufCheckpoint:
+    def __init__(self, name: str, path: Path) -> None:
+        self.name = name
+        self._metadata, self._tensors = _read_parts(path)
+        self._kind = self._metadata.get("general.architecture")
+        if self._kind not in _ARCHITECTURES:
+            raise self._metadata.unsupported("general.architecture", f"{', '.join(_ARCHITECTURES)} (Mistral is llama)")
+        self.shapes: Mapping[str, tuple[int, ...]] = {name: tensor.shape for name, tensor in self._tensors.items()}
+        own = Settings({k.removeprefix(f"{self._kind}."): v for k, v in self._metadata.values.items()}, str(path))
+        own.refuse("expert_count", "pooling_type", "attention.max_alibi_bias", "attention.clamp_kqv")
+        if len(self.shapes.get("model.embed_tokens.weight", ())) != 2:
+            raise own.error("it has no token_embd.weight; give a whole language model, not an adapter.")
+
+        kinds = Counter(tensor.kind.name for tensor in self._tensors.values() if len(tensor.shape) > 1)
+        stored_as = kinds.most_common(1)[0][0]
+        document = {key: own.count(stored, 2**31 - 1) for key, stored in _REQUIRED.items()} | {
+            key: own.get(stored) for key, stored in _OPTIONAL.items() if own.get(stored)
+        }
+        ends = (self._metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
+        document |= {
+            "model_type": "mistral" if self._kind == "llama" and "sliding_window" in document else self._kind,
+            "vocab_size": self.shapes["model.embed_tokens.weight"][0],
+            "num_key_value_heads": document.get("num_key_value_heads"),
+            "head_dim": document.get("head_dim") or document["hidden_size"] // document["num_attention_heads"],
+            "tie_word_embeddings": "lm_head.weight" not in self.shapes,
+            "attention_bias": "model.layers.0.self_attn.o_proj.bias" in self.shapes,
+            "mlp_bias": "model.layers.0.mlp.down_proj.bias" in self.shapes,
+            "rope_scaling": _rope_scaling(own, self._tensors.get("rope_freqs.weight")),
+            "eos_token_id": [end for end in ends if end is not None],
+            "dtype": {"F32": "float32", "F16": "float16"}.get(stored_as, "bfloat16"),
+        }
+        for key in ("rope.dimension_count", "attention.value_length"):
+            if own.get(key) not in (None, document["head_dim"]):
+                raise own.unsupported(key, f"only the head size, {document['head_dim']}")
+        note = f"The file's {stored_as} tensors are converted on loading; what is sized is the format shown."
+        self.config = replace(read_config(document, str(path)), notes=(note,))
+
+    def current(self) -> "GgufCheckpoint":
+        return self
+
+    def tensors(self) -> "GgufCheckpoint":
+        for tensor in self._tensors.values():
+            if not tensor.is_whole:
+                raise AutotuneError(f"{tensor.path} is truncated; download it again.")
+        if divisors := self._tensors.get("rope_freqs.weight"):
+            plain = read_config({**self.config.document, "rope_scaling": None}, self.name)
+            unscaled, scaled = (np.array(each.architecture.layers[0].rope.frequencies) for each in (plain, self.config))
+            if divisors.shape != scaled.shape or not np.allclose(unscaled / scaled, divisors.read(), rtol=1e-3):
+                raise self._metadata.error(
+                    "its rope_freqs are not Llama 3.1's scaling; use the safetensors checkpoint."
+                )
+        return self
+
+    def read(self, name: str) -> np.ndarray:
+        values = self._tensors[name].read()
+        if self._kind != "llama" or not re.search(r"\.[qk]_proj\.", name):
+            return values
+        # llama.cpp turns neighbouring channels, where the decoder turns each with the one half a head away.
+        pairs = values.reshape(-1, self.config.architecture.head_size // 2, 2, *values.shape[1:])
+        return pairs.swapaxes(1, 2).reshape(values.shape)
+
+    def tokenizer(self) -> Tokenizer:
+        return gguf_tokenizer(self._metadata)
+
+    def generation_config(self) -> Settings:
+        stored = {"temperature": "temp", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+        values = {
+            key: value for key, name in stored.items() if (value := self._metadata.get(f"general.sampling.{name}"))
+        }
+        return Settings(values | {"do_sample": "temperature" in values}, self._metadata.where)

@@ -1,0 +1,70 @@
+"""Generating tokens with a model at given lengths, stated as a program to tune."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from autotune.devices.target import installed_version
+from autotune.lm.shapes import Shapes
+from autotune.lm.weights import weight_bytes
+
+if TYPE_CHECKING:
+    import jax
+
+
+@functools.cache
+def _source_digest() -> str:
+    """The code that builds the program stands in for its text, so that a hit needs no tracing."""
+    digest = hashlib.sha256()
+    for path in (Path(__file__), *sorted(Path(__file__).with_name("lm").glob("*.py"))):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
+@functools.lru_cache(maxsize=64)
+def _digest(value: object) -> str:
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class GenerationProgram:
+    name: str
+    shapes: Shapes
+    constant_bytes: int = 0
+
+    @property
+    def label(self) -> str:
+        shapes, plan = self.shapes, self.shapes.plan
+        return f"{self.name}, {plan.weights or plan.dtype}, batch {shapes.batch} × {shapes.context} tokens"
+
+    @property
+    def argument_bytes(self) -> int:
+        return weight_bytes(self.shapes.plan) + self.shapes.kv_bytes
+
+    @property
+    def argument_names(self) -> Sequence[str]:
+        from autotune.lm.layout import argument_names
+
+        return argument_names(self.shapes)
+
+    @property
+    def compiler_options(self) -> Mapping[str, Any]:
+        # Triton's matrix products rely on autotuning, which is off. cuBLAS picks its kernels without it.
+        return {"xla_gpu_enable_triton_gemm": False} if self.shapes.platform == "gpu" else {}
+
+    def identity(self) -> Mapping[str, Any]:
+        plan = self.shapes.plan
+        sizes = {each.name: getattr(self.shapes, each.name) for each in fields(Shapes) if each.name != "plan"}
+        model = {"architecture": _digest(plan.architecture), "dtype": plan.dtype, "weights": plan.weights}
+        return {**model, **sizes, "source": _source_digest(), "equinox": installed_version("equinox")}
+
+    def lower(self, devices: "Sequence[jax.Device]") -> "jax.stages.Lowered":
+        from autotune.lm.layout import lower
+
+        return lower(self.shapes, devices)
+
+    def portable(self) -> "GenerationProgram":
+        return self

@@ -1,0 +1,77 @@
+"""From a `config.json` to an architecture, and to the facts about a model that are no part of its program."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.lm.architecture import Architecture
+from autotune.lm.families import FAMILIES, MULTIMODAL
+from autotune.lm.rope import ORIGINAL, rope_settings
+from autotune.lm.settings import Settings
+
+OWN_QUANTIZATION = "autotune"
+EXPORT_VERSION = 1
+_DIMENSIONS = ("hidden_size", "num_hidden_layers", "intermediate_size", "num_attention_heads", "vocab_size")
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    architecture: Architecture
+    context: int
+    dtype: str | None
+    stop_tokens: tuple[int, ...]
+    stored_weights: str | None
+    """`int8` or `int4` where the checkpoint is one of our quantized exports."""
+    foreign_quantization: str | None
+    """The name of another tool's format."""
+    notes: tuple[str, ...]
+    document: Mapping[str, Any]
+    """The text model's config, as transformers would read it."""
+
+
+def _text_model(config: Settings) -> Settings:
+    inherited = ("dtype", "torch_dtype", "eos_token_id", "quantization_config", "tie_word_embeddings")
+    values = dict(config.section("text_config").values) | {k: v for k in inherited if (v := config.get(k)) is not None}
+    return Settings(values | {"model_type": MULTIMODAL[config.get("model_type")]}, config.where)
+
+
+def _quantization(config: Settings) -> tuple[str | None, str | None]:
+    section = config.section("quantization_config" if config.get("quantization_config") else "quantization")
+    if not section.values:
+        return None, None
+    if section.get("quant_method") != OWN_QUANTIZATION:
+        return None, str(section.get("quant_method") or "an unnamed format")[:40].upper()
+    if section.get("weights") not in ("int8", "int4"):
+        raise section.unsupported("weights", "int8 and int4")
+    return section.get("weights"), None
+
+
+def read_config(document: Mapping[str, Any], where: str) -> ModelConfig:
+    config = Settings(document, where)
+    kind, notes = config.get("model_type"), []
+    if not isinstance(kind, str) or kind not in FAMILIES | MULTIMODAL:
+        known = ", ".join(sorted(FAMILIES | MULTIMODAL))
+        problem = "has no model_type" if kind is None else f"has model_type {kind!r:.60}, which is not supported"
+        raise config.error(f"this config {problem}; the known ones are {known}.")
+    heads = config.get("architectures") or ["ForCausalLM"]
+    if not any(head in str(heads) for head in ("ForCausalLM", "ForConditionalGeneration")):
+        raise config.unsupported("architectures", "models that generate text")
+    if config.with_defaults(autotune_export_version=1).count("autotune_export_version") > EXPORT_VERSION:
+        raise config.error("a newer autotune exported this model; upgrade to read it.")
+    if kind in MULTIMODAL:
+        config = _text_model(config)
+        notes.append("Only the text model is sized and run; the vision tower is left out.")
+    elif not any(key in document for key in _DIMENSIONS):
+        raise config.error("this config gives none of the model's sizes; use the model's own config.json.")
+
+    defaults, translate = FAMILIES[config.get("model_type")]
+    complete = config.with_defaults(**defaults)
+    architecture = translate(complete)
+    context, rope = complete.count("max_position_embeddings", 2**31 - 1), rope_settings(complete)
+    if rope.get("rope_type") == "yarn" and rope.get("factor"):  # Qwen's way to ask for it leaves the old context in.
+        context = max(context, min(2**31 - 1, int(rope.number("factor") * rope.count(ORIGINAL))))
+    dtype = config.get("dtype") or config.get("torch_dtype")
+    stop = config.counts("eos_token_id")
+    return ModelConfig(
+        architecture, context, dtype and str(dtype), stop, *_quantization(config), tuple(notes), config.values
+    )

@@ -1,0 +1,76 @@
+"""Checked access to a `config.json`, with a family's defaults behind it."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from autotune.errors import AutotuneError, whole_number
+
+MAX_WIDTH = 2**24
+
+
+@dataclass(frozen=True)
+class Settings:
+    values: Mapping[str, Any]
+    where: str
+
+    def error(self, problem: str) -> AutotuneError:
+        return AutotuneError(f"{self.where}: {problem}")
+
+    def with_defaults(self, **defaults: Any) -> "Settings":
+        return Settings({**defaults, **self.values}, self.where)
+
+    def get(self, key: str) -> Any:
+        return self.values.get(key)
+
+    def count(self, key: str, maximum: int = MAX_WIDTH, minimum: int = 1) -> int:
+        if key not in self.values:
+            raise self.error(f"{key} is missing; use the model's own config.json.")
+        value = self.values[key]
+        whole = int(value) if isinstance(value, float) and value.is_integer() else value
+        return whole_number(f"{self.where}: {key}", whole, minimum, maximum)
+
+    def optional_count(self, key: str, maximum: int = 2**31 - 1) -> int | None:
+        return None if self.get(key) is None else self.count(key, maximum)
+
+    def number(self, key: str, minimum: float = 0) -> float:
+        value = self.get(key)
+        if isinstance(value, bool) or not isinstance(value, int | float) or not minimum < value < 1e30:
+            raise self.error(f"{key} must be a number above {minimum:g}, not {value!r:.60}.")
+        return float(value)
+
+    def optional_number(self, key: str) -> float | None:
+        return None if self.get(key) is None else self.number(key)
+
+    def flag(self, key: str) -> bool:
+        if not isinstance(self.get(key), bool | None):
+            raise self.error(f"{key} must be true or false, not {self.get(key)!r:.60}.")
+        return bool(self.get(key))
+
+    def section(self, key: str) -> "Settings":
+        if not isinstance(self.get(key), dict | None):
+            raise self.error(f"{key} must be an object, not {self.get(key)!r:.60}.")
+        return Settings(self.get(key) or {}, f"{self.where}: {key}")
+
+    def counts(self, key: str) -> tuple[int, ...]:
+        """Whole numbers from zero up, given as a list, as one number, or not at all."""
+        value = self.get(key)
+        values = [] if value is None else value if isinstance(value, list) else [value]
+        return tuple(whole_number(f"{self.where}: {key}", each, 0) for each in values)
+
+    def numbers(self, key: str, length: int) -> list[float]:
+        values = self.get(key)
+        valid = isinstance(values, list) and all(isinstance(v, int | float) and 0 < v < math.inf for v in values)
+        if not valid or len(self.values[key]) != length:
+            raise self.error(f"{key} must be a list of {length} positive numbers.")
+        return self.values[key]
+
+    def unsupported(self, key: str, supported: str) -> AutotuneError:
+        return self.error(f"{key} = {self.get(key)!r:.60} is not supported; autotune implements {supported}.")
+
+    def refuse(self, *keys: str) -> None:
+        """These would change the computation in a way that the decoder does not implement."""
+        for key in keys:
+            if self.get(key):
+                raise self.unsupported(key, "this family only without it")
