@@ -1,0 +1,1 @@
+"""Prompts in, completions out: reading, batching, recovering and resuming."""

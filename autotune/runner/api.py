@@ -1,0 +1,107 @@
+"""`generate`: any iterable of requests in, completions out."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from typing import Any, Literal, Unpack
+
+from autotune.errors import AutotuneError, warn
+from autotune.runner.buckets import DEFAULT_BUCKETS
+from autotune.runner.requests import Completion, make_request
+from autotune.runner.runner import Batching, Runner
+from autotune.runner.sampling import SamplingOptions
+from autotune.runner.tasks import Task
+from autotune.sizing.job import ModelLike, Options, make_job
+from autotune.sizing.results import Estimate
+from autotune.tuning.largest import OnProgress
+
+_MOST_WARNINGS = 20
+
+
+class GenerateOptions(Options, SamplingOptions, total=False):
+    pass
+
+
+def complete(
+    runner: Runner, requests: Iterable[Any], done: Callable[[int], bool] = lambda _: False
+) -> Iterator[Completion]:
+    """A completion for each request that is not `done`, as it finishes. A bad request's is an error."""
+    failed: deque[Completion] = deque()
+
+    def tasks() -> Iterator[Task]:
+        failures = 0
+        for index, record in enumerate(requests):
+            request = None
+            try:
+                request = make_request(record)
+                if done(index) and not runner.sampling.temperature:
+                    continue
+                task = runner.tasks.task(index, request)  # Also when done, as a repeat's draws depend on its turn.
+            except AutotuneError as error:
+                if not done(index):
+                    failed.append(Completion(index, request and request.id, "", [], "error", str(error)))
+                    where = request.where if request and request.where else f"request {index}"
+                    if (failures := failures + 1) <= _MOST_WARNINGS:
+                        more = " Further errors are only in the results." * (failures == _MOST_WARNINGS)
+                        warn(f"{where.capitalize()} gets an error as its result. {error}{more}")
+                continue
+            if not done(index):
+                yield task
+
+    for finished in runner.run(tasks()):
+        yield runner.tasks.completion(finished)
+        while failed:
+            yield failed.popleft()
+    yield from failed
+
+
+def in_order(completions: Iterable[Completion]) -> Iterator[Completion]:
+    early, wanted = {}, 0
+    for completion in completions:
+        early[completion.index] = completion
+        while wanted in early:
+            yield early.pop(wanted)
+            wanted += 1
+
+
+def split_options(options: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The options of sampling, and the rest."""
+    sampling = {key: value for key, value in options.items() if key in SamplingOptions.__annotations__}
+    return sampling, {key: value for key, value in options.items() if key not in sampling}
+
+
+def generate(
+    model: ModelLike | Estimate,
+    requests: Iterable[Any],
+    *,
+    batch_size: int | None = None,
+    max_batch_size: int | None = None,
+    multiple_of: int = 1,
+    goal: Literal["memory", "throughput"] = "memory",
+    buckets: int = DEFAULT_BUCKETS,
+    progress: OnProgress | None = None,
+    **options: Unpack[GenerateOptions],
+) -> Iterator[Completion]:
+    """Complete each request: text, a list of messages, a list of token ids, or a dict like a line of PROMPTS.
+
+    Results come in input order, as they are ready. An `Estimate` brings its model, its options and its batch size.
+    """
+    if isinstance(requests, str | Mapping):
+        raise AutotuneError("generate takes many requests; put this one in a list.")
+    sampling, rest = split_options(options)
+    if isinstance(model, Estimate):
+        if rest:
+            raise AutotuneError(f"The estimate has already fixed {', '.join(rest)}; pass that to autotune.estimate.")
+        job = model._job
+        job.hardware.require_local("Models run")
+        current = job.checkpoint if job.loaded else job.checkpoint.current()
+        if current.config.architecture != job.plan.architecture:
+            raise AutotuneError(f"{current.name} on the Hub differs from what was estimated; use its Hub id for both.")
+        job, max_batch_size = (
+            replace(job, checkpoint=current),
+            min(model.batch_size, max_batch_size or model.batch_size),
+        )
+    else:
+        job = make_job(model, to_run=True, **rest)
+    runner = Runner(job, Batching(batch_size, max_batch_size, multiple_of, goal, buckets), sampling, progress)
+    return in_order(complete(runner, requests))

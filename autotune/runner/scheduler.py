@@ -1,0 +1,66 @@
+"""Continuous batching: a fixed number of slots, refilled between blocks of decoding."""
+
+from collections.abc import Callable, Collection, Iterator
+
+import numpy as np
+
+from autotune.lm.engine import Engine, idle_slots
+from autotune.runner.tasks import Task
+
+
+class Scheduler:
+    def __init__(self, engine: Engine, stop: Collection[int], refill: bool = True) -> None:
+        """Without `refill`, a batch runs to its end before the next starts, which is what benchmarks compare with."""
+        self._engine, self._stop, self._refill = engine, stop, refill
+        self._slots = idle_slots(engine.shapes)
+        self.busy: dict[int, Task] = {}
+
+    def _place(self, slot: int, task: Task) -> None:
+        """Start a task, or start it over with what it has generated so far as part of its prompt."""
+        slots, switch = self._slots, self._engine.shapes.long_from
+        known = np.concatenate([task.prompt, np.array(task.tokens, np.int32)])
+        last, left = len(known) - 1, task.limit - len(task.tokens)
+        self.busy[slot] = task
+        slots.prompts[slot, :last], slots.unread[slot] = known[:last], last
+        slots.tokens[slot], slots.positions[slot], slots.keys[slot] = known[last], last, task.key
+        slots.remaining[slot] = min(left, switch - last) if switch and last < switch else left
+
+    def _advance(self) -> tuple[list[Task], int]:
+        slots, finished = self._slots, []
+        block, counts = self._engine.step(slots)
+        slots.unread[:] = 0
+        for slot, task in list(self.busy.items()):
+            if not (count := int(counts[slot])):
+                continue
+            task.tokens += block.tokens[:count, slot].tolist()
+            if self._engine.shapes.top_logits:
+                task.top.append((block.top_ids[:count, slot].copy(), block.top_logits[:count, slot].copy()))
+            slots.tokens[slot] = task.tokens[-1]
+            slots.positions[slot] += count
+            slots.remaining[slot] -= count
+            if task.tokens[-1] in self._stop or len(task.tokens) == task.limit:
+                slots.remaining[slot] = 0
+                finished.append(self.busy.pop(slot))
+            elif not slots.remaining[slot]:  # It has reached LongRoPE's switch, which changes all its keys.
+                self._place(slot, task)
+        return finished, int(counts.sum())
+
+    def run(self, queue: Iterator[Task], on_tokens: Callable[[int], object]) -> Iterator[Task]:
+        """Yield tasks as they finish."""
+        batch, waiting = self._engine.shapes.batch, True
+        # A refill costs a prefill tile however few prompts it holds, so it waits for a fair share of the slots.
+        share = -(-batch // 4) if self._refill else batch
+        on_tokens(0)
+        while True:
+            if waiting and batch - len(self.busy) >= share:
+                for slot in (slot for slot in range(batch) if slot not in self.busy):
+                    if (task := next(queue, None)) is None:
+                        waiting = False
+                        break
+                    self._place(slot, task)
+            if not self.busy:
+                return
+            self._slots.busy_floor[...] = batch - share if waiting else 0
+            finished, tokens = self._advance()
+            yield from finished
+            on_tokens(tokens)

@@ -1,0 +1,99 @@
+"""A request on its way through the runner: tokenized, checked, and then filled with output."""
+
+import hashlib
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from autotune.checkpoints.tokenizer import Tokenizer
+from autotune.errors import AutotuneError, whole_number
+from autotune.runner.requests import Completion, Request, read_content
+from autotune.runner.sampling import SamplingSettings
+from autotune.sizing.job import Job
+
+# No tokenizer packs more characters than this into a token, on average, so longer text need not be tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 1024
+
+
+class PromptTooLongError(AutotuneError):
+    pass
+
+
+@dataclass(slots=True, eq=False)
+class Task:
+    index: int
+    id: Any
+    prompt: np.ndarray
+    limit: int
+    """The most tokens to generate."""
+    key: np.ndarray
+    tokens: list[int] = field(default_factory=list)
+    top: list[tuple[np.ndarray, np.ndarray]] = field(default_factory=list)
+    """The top ids and logits of each run of steps."""
+
+    @property
+    def length(self) -> int:
+        return len(self.prompt) + self.limit
+
+    def restarted(self) -> "Task":
+        return Task(self.index, self.id, self.prompt, self.limit, self.key)
+
+    def top_arrays(self) -> tuple[np.ndarray, np.ndarray]:
+        ids, logits = zip(*self.top, strict=True)
+        return np.concatenate(ids), np.concatenate(logits)
+
+
+class TaskMaker:
+    """Must see the requests in input order."""
+
+    def __init__(self, job: Job, tokenizer: Tokenizer, sampling: SamplingSettings) -> None:
+        self._job, self._tokenizer, self._sampling = job, tokenizer, sampling
+        self._repeats: Counter[int] = Counter()
+
+    def _tokens(self, request: Request) -> list[int]:
+        content: Any = read_content(request)
+        longest, vocabulary = self._job.max_input_length, self._job.plan.architecture.vocabulary
+        if isinstance(content, str):
+            if len(content) > longest * _MOST_CHARACTERS_PER_TOKEN:
+                raise PromptTooLongError(
+                    f"The prompt's {len(content)} characters are far over --max-input-length {longest}."
+                )
+            content = self._tokenizer.encode(content)
+        elif isinstance(content[0], dict):
+            content = self._tokenizer.encode_chat(content)
+        if not content:
+            raise AutotuneError("The prompt is empty; give it some text.")
+        if len(content) > longest:
+            raise PromptTooLongError(
+                f"The prompt is too long: {len(content)} tokens; raise --max-input-length from {longest}."
+            )
+        if max(content) >= vocabulary:
+            raise AutotuneError(f"Token id {max(content)} is outside the model's vocabulary of {vocabulary}.")
+        return content
+
+    def _key(self, prompt: np.ndarray, request: Request) -> np.ndarray:
+        """From the seed and the request alone. A request that is there twice gets two different samples."""
+        if not self._sampling.temperature:
+            return np.zeros(2, np.uint32)
+        digest = hashlib.sha256(ascii((self._sampling.seed, request.id)).encode() + prompt.astype("<i4").tobytes())
+        identity = int.from_bytes(digest.digest()[:7])
+        self._repeats[identity] += 1
+        digest.update(str(self._repeats[identity]).encode())
+        return np.frombuffer(digest.digest()[:8], "<u4")
+
+    def task(self, index: int, request: Request) -> Task:
+        limit, asked = self._job.max_output_length, request.max_output_length
+        if asked is not None:
+            asked = int(asked) if isinstance(asked, float) and asked.is_integer() else asked  # As pandas writes it.
+            if whole_number("max_output_length", asked) > limit:
+                raise AutotuneError(f"max_output_length {asked} is over the job's {limit}; raise --max-output-length.")
+        prompt = np.array(self._tokens(request), np.int32)
+        return Task(index, request.id, prompt, asked or limit, self._key(prompt, request))
+
+    def completion(self, task: Task) -> Completion:
+        stopped = task.tokens[-1] in self._sampling.stop
+        text = self._tokenizer.decode(task.tokens[:-1] if stopped else task.tokens, task.prompt[-8:].tolist())
+        top = [each.tolist() for each in task.top_arrays()] if task.top else []
+        return Completion(task.index, task.id, text, task.tokens, "stop" if stopped else "length", None, *top)

@@ -1,0 +1,44 @@
+"""The largest batch over every combination of lengths, dtypes and devices."""
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from autotune.checkpoints.locate import locate
+from autotune.errors import AutotuneError, NothingFitsError
+from autotune.sizing.api import estimate
+from autotune.sizing.job import make_job
+from autotune.tuning.largest import OnProgress
+
+MAX_POINTS = 1000
+AXES = ("device", "tp", "dtype", "max_input_length", "max_output_length")
+_FIGURES = ("batch_size", "limited_by", "required_bytes", "budget_bytes", "compiles")
+
+
+def sweep(
+    model: str,
+    axes: Mapping[str, Sequence[Any]],
+    search: Mapping[str, Any],
+    options: Mapping[str, Any],
+    progress: OnProgress | None = None,
+) -> Iterator[dict[str, Any]]:
+    """One row per combination. Where nothing fits the batch is 0. All are checked before any is compiled."""
+    values = [list(dict.fromkeys(axes[axis])) or [None] for axis in AXES]
+    points = [
+        dict(zip(AXES, each, strict=True)) for each in itertools.islice(itertools.product(*values), MAX_POINTS + 1)
+    ]
+    if len(points) > MAX_POINTS:
+        raise AutotuneError(f"A sweep has at most {MAX_POINTS} combinations; give fewer values.")
+    checkpoint: Any = locate(model)
+    jobs = [make_job(checkpoint, **point, **options) for point in points]
+    for job in sorted(jobs, key=lambda job: -job.plan.shards):  # The most first, as JAX counts its CPU devices once.
+        job.target()
+    for point, job in zip(points, jobs, strict=True):
+        row = {"model": checkpoint.name, "device": job.target().name, "tp": job.plan.shards, "dtype": job.plan.dtype}
+        row |= {"max_input_length": job.max_input_length, "max_output_length": job.max_output_length}
+        try:
+            found = estimate(checkpoint, progress=progress, **search, **point, **options)
+        except NothingFitsError:
+            yield row | dict.fromkeys(_FIGURES) | {"batch_size": 0, "limited_by": "memory"}
+        else:
+            yield row | {"tp": found.device_count} | {name: getattr(found, name) for name in _FIGURES}
