@@ -1,0 +1,69 @@
+"""The largest batch that fits, from XLA's own memory plan. The names here are the whole public API.
+
+They are imported on first use, so that importing this package neither loads JAX nor changes the environment.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError
+
+if TYPE_CHECKING:
+    from autotune.checkpoints.export import export
+    from autotune.checkpoints.model import Model, load
+    from autotune.runner.api import generate
+    from autotune.runner.requests import Completion
+    from autotune.sizing.api import estimate, measure
+    from autotune.sizing.results import Estimate, Measurement
+    from autotune.speculator.table import Speculator
+    from autotune.tuning.cached import cached_jit
+    from autotune.tuning.largest import Progress
+    from autotune.tuning.tune import FunctionMeasurement, Tuned, measure_function, tune
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "AutotuneError",
+    "AutotuneWarning",
+    "Completion",
+    "Estimate",
+    "FunctionMeasurement",
+    "Measurement",
+    "Model",
+    "NothingFitsError",
+    "Progress",
+    "Speculator",
+    "Tuned",
+    "cached_jit",
+    "estimate",
+    "export",
+    "generate",
+    "load",
+    "measure",
+    "measure_function",
+    "tune",
+]
+
+_MODULES = {
+    "checkpoints.export": ("export",),
+    "checkpoints.model": ("Model", "load"),
+    "runner.api": ("generate",),
+    "runner.requests": ("Completion",),
+    "sizing.api": ("estimate", "measure"),
+    "sizing.results": ("Estimate", "Measurement"),
+    "speculator.table": ("Speculator",),
+    "tuning.cached": ("cached_jit",),
+    "tuning.largest": ("Progress",),
+    "tuning.tune": ("FunctionMeasurement", "Tuned", "measure_function", "tune"),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        for module, names in _MODULES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"autotune.{module}"), name)
+        raise AttributeError(f"module 'autotune' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return __all__

@@ -1,0 +1,1 @@
+"""Memory regression checks: cases, baselines, verdicts and reports."""

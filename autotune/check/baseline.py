@@ -1,0 +1,91 @@
+"""Baselines: what each case needed when it was last accepted. Nothing in one depends on the machine."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from autotune.devices.allocator import ALLOCATOR, FRACTION, OLD_FRACTION, UNIFIED
+from autotune.devices.settings import compiler_settings
+from autotune.devices.target import Platform, compiler_versions
+from autotune.documents import read_json, require_version, write_atomically
+from autotune.errors import AutotuneError
+from autotune.tuning.results import Inspected
+
+FORMAT_VERSION = 1
+FILE_NAME = "autotune-baseline.json"
+_BUFFERS = 24
+
+
+class UnreadableBaselineError(AutotuneError):
+    """`--update` may replace such a file. One from a newer format, it may not."""
+
+
+@dataclass(frozen=True)
+class Figures:
+    batch_size: int
+    device_count: int
+    required_bytes: int
+    breakdown: dict[str, int]
+    buffers: dict[str, int]
+    """The largest, by description."""
+    options: dict[str, Any]
+    environment: dict[str, str]
+    max_output_length: int | None = None
+    """Where that is what is watched."""
+
+
+def _environment(platform: Platform) -> dict[str, str]:
+    budget_flags = (ALLOCATOR, FRACTION, OLD_FRACTION, UNIFIED) if platform == "gpu" else ()
+    flags = compiler_settings() | {name: os.environ[name] for name in budget_flags if os.environ.get(name)}
+    return compiler_versions(platform) | {name: re.sub(r"=[/~]\S*", "=PATH", value) for name, value in flags.items()}
+
+
+def figures_of(measured: Inspected, options: Mapping[str, Any], longest: int | None = None) -> Figures:
+    buffers: dict[str, int] = {}
+    for buffer in measured.buffers[:_BUFFERS]:
+        name = " ".join(filter(None, (buffer.kind, buffer.name, buffer.shape)))
+        buffers[name] = buffers.get(name, 0) + buffer.bytes
+    sizes = measured.batch_size, measured.device_count, measured.required_bytes
+    return Figures(*sizes, measured.breakdown, buffers, dict(options), _environment(measured.platform), longest)
+
+
+def to_json(figures: Figures) -> dict[str, Any]:
+    return {key: value for key, value in asdict(figures).items() if value is not None}
+
+
+def _from_json(stored: Any, where: str) -> Figures:
+    stored = stored if isinstance(stored, dict) else {}
+    counts, tables = ("batch_size", "device_count", "required_bytes"), ("breakdown", "buffers")
+    problems = [key for key in counts if type(stored.get(key)) is not int or stored[key] < 1]
+    problems += [key for key in (*tables, "options", "environment") if not isinstance(stored.get(key), dict)]
+    problems += [key for key in tables if key not in problems and any(type(n) is not int for n in stored[key].values())]
+    problems += ["max_output_length"] * (type(stored.get("max_output_length", 1)) is not int)
+    if problems:
+        raise UnreadableBaselineError(
+            f"{where}: {problems[0]} is missing or of the wrong type; write it anew with --update."
+        )
+    return Figures(**{key: stored.get(key) for key in Figures.__dataclass_fields__})
+
+
+def read_baseline(path: Path) -> dict[str, Figures]:
+    if not path.exists():
+        return {}
+    try:
+        document = read_json(path)
+    except AutotuneError as error:
+        if path.is_file() and re.search(rb"^(<{7}|={7}|>{7})", path.read_bytes(), re.MULTILINE):
+            raise UnreadableBaselineError(f"{path} has merge-conflict marks; write it anew with --update.") from error
+        raise UnreadableBaselineError(str(error)) from error
+    require_version(document, FORMAT_VERSION, path)
+    if not isinstance(document.get("checks"), dict):
+        raise UnreadableBaselineError(f"{path}: checks is missing or not an object; write it anew with --update.")
+    return {name: _from_json(stored, f"{path}, check {name!r}") for name, stored in document["checks"].items()}
+
+
+def write_baseline(path: Path, figures: Mapping[str, Figures]) -> None:
+    document = {"version": FORMAT_VERSION, "checks": {name: to_json(each) for name, each in figures.items()}}
+    write_atomically(path, (json.dumps(document, indent=2, sort_keys=True, ensure_ascii=False) + "\n").encode())

@@ -1,0 +1,161 @@
+"""cache ls, stats, prune, clear, verify, warm and serve."""
+
+import contextlib
+import signal
+import sys
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+import click
+
+from autotune.cli import options as shared
+from autotune.cli.console import note, say, searching, status, table
+from autotune.cli.options import Reply, framed, option, several, take
+from autotune.errors import require_extra
+from autotune.sizes import format_size, parse_size
+
+_UNUSED_DAYS = 30
+
+
+@click.group()
+def cache() -> None:
+    """Look after the compile cache, fill it ahead of time, or serve it."""
+
+
+def _removal(result: dict[str, Any], lead: str = "") -> Reply:
+    return Reply(
+        result, lambda: say(f"{lead}Removed {result['removed']} entries, {format_size(result['removed_bytes'])}.")
+    )
+
+
+@cache.command()
+@framed
+def ls() -> Reply:
+    """List the entries, the most recently used first."""
+    from autotune.store import admin
+
+    entries = admin.entries()
+    rows = [
+        (
+            e["key"][:12],
+            e["kind"],
+            format_size(e["bytes"]),
+            f"{datetime.fromtimestamp(e['last_used']):%Y-%m-%d %H:%M}",
+            e["label"],
+        )
+        for e in entries
+    ]
+    header = "key", "kind", "size", "last used", "program"
+    return Reply({"entries": entries}, lambda: table(header, rows, "<<><<") if rows else say("The cache is empty."))
+
+
+@cache.command()
+@framed
+def stats() -> Reply:
+    """Show the size, the hits and misses of each tier, and the compile time saved."""
+    from autotune.store import admin
+
+    found = admin.stats()
+    rows = [
+        ("folder", found["directory"]),
+        ("entries", f"{found['entries']}, of which {found['executables']} executables"),
+        ("size", f"{format_size(found['bytes'])} of {format_size(found['limit_bytes'])}"),
+        *((tier, f"{found[tier]['hits']} hits, {found[tier]['misses']} misses") for tier in ("local", "shared")),
+        ("compile time saved", f"{found['compile_seconds_saved']:.1f} s"),
+    ]
+    return Reply(found, lambda: table(None, rows, "<<"))
+
+
+@cache.command()
+@option("--max-size", metavar="SIZE", help="Remove the least recently used entries down to this size.")
+@option("--older-than", type=click.FloatRange(0), metavar="DAYS", help="Remove entries unused for this long.")
+@framed
+def prune(max_size: str | None, older_than: float | None) -> Reply:
+    """Remove old entries: with no option, those unused for 30 days."""
+    from autotune.store import admin
+
+    if max_size is None:
+        return _removal(admin.prune(None, _UNUSED_DAYS if older_than is None else older_than))
+    return _removal(admin.prune(0 if max_size == "0" else parse_size(max_size, "--max-size"), older_than))
+
+
+@cache.command()
+@framed
+def clear() -> Reply:
+    """Remove every local entry."""
+    from autotune.store import admin
+
+    return _removal(admin.clear())
+
+
+@cache.command()
+@framed
+def verify() -> Reply:
+    """Find and remove damaged entries."""
+    from autotune.store import admin
+
+    result = admin.verify()
+    rebuilt = "The index was damaged, so the cache starts afresh. "
+    return _removal(result, rebuilt if result["index_rebuilt"] else f"Checked {result['checked']} entries. ")
+
+
+@cache.command()
+@click.argument("models", nargs=-1, required=True)
+@several("--batch-size", help="Batch sizes, such as 8,32.  [default: the largest that fits]")
+@several("--max-input-length", help="Prompt lengths.")
+@several("--max-output-length", help="Completion lengths.")
+@shared.dtype_option
+@shared.device_options
+@shared.program_options
+@shared.search_options
+@shared.remote_options
+@framed
+def warm(models: tuple[str, ...], **options: Any) -> Reply:
+    """Compile every combination ahead of time, and upload what the shared cache lacks. No weights are needed."""
+    from autotune.sizing.warm import warm
+
+    lists = [options.pop(name) for name in ("max_input_length", "max_output_length", "batch_size")]
+    search = take(options, *shared.SEARCH)
+    with status() as update:
+        shapes = list(warm(models, *lists, search, take(options, *list(options)), searching(update)))
+    rows = [
+        (
+            s["model"],
+            s["max_input_length"],
+            s["max_output_length"],
+            s["batch_size"],
+            "executable" if s["executable"] else "figures",
+            s["compiles"],
+        )
+        for s in shapes
+    ]
+    data = {"shapes": shapes, "compiles": sum(each["compiles"] for each in shapes)}
+    return Reply(data, lambda: table(("model", "input", "output", "batch", "kept", "compiles"), rows, "<>>><>"))
+
+
+@cache.command()
+@option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs a token.")
+@option("--port", type=click.IntRange(0, 65535), default=8750, show_default=True, help="0 picks a free one.")
+@option("--dir", "folder", type=click.Path(path_type=Path), help="Where to keep entries.  [default: the cache folder]")
+@option(
+    "--max-size", metavar="SIZE", default="10GiB", show_default=True, help="Evict the least recently used above this."
+)
+@option("--max-entry-size", metavar="SIZE", default="1GiB", show_default=True, help="Refuse larger uploads.")
+@framed
+def serve(host: str, port: int, folder: Path | None, max_size: str, max_entry_size: str) -> Reply:
+    """Serve a shared cache over HTTP.
+
+    Tokens come from AUTOTUNE_CACHE_WRITE_TOKEN and AUTOTUNE_CACHE_READ_TOKEN.
+    """
+    for module in ("starlette", "uvicorn", "prometheus_client"):
+        require_extra(module, "serve", "The service")
+    from autotune.store.cache import cache_root
+    from autotune.store.disk import Disk
+    from autotune.store.service import serve
+
+    disk = Disk(folder or cache_root(), "service", parse_size(max_size, "--max-size"))
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn raises the signal again once it has shut down.
+    with contextlib.suppress(KeyboardInterrupt):
+        serve(disk, host, port, parse_size(max_entry_size, "--max-entry-size"), lambda url: note(f"Serving on {url}"))
+    return Reply({}, lambda: None)

@@ -1,0 +1,102 @@
+"""Writing to the terminal, or plainly to a pipe. Nothing that is printed is read as markup."""
+
+import contextlib
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+from rich.console import Console
+from rich.text import Text
+
+from autotune.errors import printable
+
+if TYPE_CHECKING:
+    from autotune.tuning.largest import Progress
+
+_PLAIN_EVERY = 10.0
+_PREFIXES = {"warning": "yellow", "error": "bold red"}
+
+
+@functools.cache
+def console(stderr: bool = False) -> Console:
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+
+def say(*parts: str | tuple[str, str]) -> None:
+    """A line on stdout, from pieces of text that may each have a style."""
+    styled = [(part, "") if isinstance(part, str) else part for part in parts]
+    console().print(Text.assemble(*((printable(text), style) for text, style in styled)))
+
+
+def note(message: str, kind: str | None = None) -> None:
+    console(True).print(Text.assemble((f"{kind}: ", _PREFIXES[kind]) if kind else "", printable(message)))
+
+
+def table(header: Sequence[str] | None, rows: Sequence[Sequence[Any]], align: str, indent: str = "") -> None:
+    """Columns, each aligned `<` or `>`. Nothing is wrapped or cut, so that a pipe gets whole lines."""
+    lines = [list(map(printable, row)) for row in ([header] if header else []) + list(rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for number, line in enumerate(lines):
+        cells = (f"{cell:{side}{width}}" for cell, side, width in zip(line, align, widths, strict=True))
+        say((indent + "  ".join(cells).rstrip(), "bold" if header and not number else ""))
+
+
+@contextlib.contextmanager
+def status() -> Iterator[Callable[[str], None]]:
+    """A live line on a terminal. In a pipe, a plain line now and then, and none from a quick command."""
+    if sys.stderr.isatty():
+        with console(True).status("Starting") as live:
+            yield lambda text: live.update(Text(printable(text)))
+        return
+    last = time.monotonic() - _PLAIN_EVERY + 2
+
+    def update(text: str) -> None:
+        nonlocal last
+        if time.monotonic() - last > _PLAIN_EVERY:
+            last = time.monotonic()
+            note(text)
+
+    yield update
+
+
+def searching(update: Callable[[str], None]) -> "Callable[[Progress], None]":
+    def show(progress: "Progress") -> None:
+        sizes = " and ".join(map(str, progress.sizes))
+        doing = {"guess": f"Compiling a shortened model at {sizes}", "timing": f"Timing batch {sizes}"}
+        bracket = f"fits {progress.fits or '?'}, too large {progress.too_large or '?'}"
+        update(f"{doing.get(progress.stage, f'Compiling {sizes}')} ({bracket}; compiles so far: {progress.compiles})")
+
+    return show
+
+
+class Meter:
+    """A job's progress: how much is done, tokens per second, and the time left."""
+
+    def __init__(self, update: Callable[[str], None], unit: str, total: int | None) -> None:
+        self._update, self._unit, self._total = update, unit, total
+        self._started = time.monotonic()
+        self._first: int | None = None
+        self._tokens = self.done = 0
+
+    def on_tokens(self, tokens: int) -> None:
+        if not tokens and not self._tokens:
+            self._started = time.monotonic()
+        self._tokens += tokens
+        self._show()
+
+    def on_done(self, done: int) -> None:
+        self.done, self._first = done, done if self._first is None else self._first
+        self._show()
+
+    def _show(self) -> None:
+        seconds, made = max(1e-9, time.monotonic() - self._started), self.done - (self._first or 0)
+        parts = [
+            f"{self.done:,}{f' of {self._total:,}' if self._total else ''} {self._unit}",
+            f"{self._tokens / seconds:,.0f} tokens/s",
+        ]
+        if self._total and made:
+            minutes, left = divmod(round(seconds * (self._total - self.done) / made), 60)
+            parts.append(f"{minutes // 60}:{minutes % 60:02}:{left:02} left")
+        self._update(", ".join(parts) if self._tokens else "Loading")

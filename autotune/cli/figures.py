@@ -1,0 +1,136 @@
+"""Estimates and measurements, for people."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from autotune.cli.console import console, say, table
+from autotune.sizes import format_size
+
+_BAR = 60
+_NAMES = {"kv_cache": "KV cache"}
+_PAINT = [("#", "blue"), ("=", "magenta"), ("+", "yellow"), ("*", "cyan")]
+
+
+def show_subject(result: Mapping[str, Any]) -> None:
+    device = result["device"] if result["device_count"] == 1 else f"{result['device_count']} × {result['device']}"
+    facts = ""
+    if "model" in result:
+        formats = [
+            f"{result[key]} {name}"
+            for key, name in (("weights", "weights"), ("kv_dtype", "KV cache"))
+            if result[key] != result["dtype"]
+        ]
+        top = [f"top {result['top_logits']} logits"] * bool(result["top_logits"])
+        lengths = f"{result['max_input_length']} + {result['max_output_length']} tokens"
+        facts = ": " + ", ".join(
+            [f"{result['parameter_count']:,} parameters", result["dtype"], *formats, lengths, *top]
+        )
+    say((result.get("model") or result["function"], "bold"), f" on {device}{facts}")
+
+
+def show_budget(steps: Sequence[Mapping[str, Any]], hint: str | None) -> None:
+    table(None, [(format_size(step["bytes"]), step["step"]) for step in steps], "><", "  ")
+    if hint:
+        say(f"  {hint}")
+
+
+def _show_memory(result: Mapping[str, Any]) -> None:
+    required, budget = result["required_bytes"], result["budget_bytes"]
+    parts = [
+        (_NAMES.get(name, name), size, *paint)
+        for (name, size), paint in zip(result["breakdown"].items(), _PAINT, strict=False)
+    ]
+    parts.append(("free", max(0, budget - required), ".", "bright_black"))
+    whole, filled, bar = max(required, budget, 1), 0, []
+    marks = {mark: "█" if console().color_system and console().encoding == "utf-8" else mark for _, _, mark, _ in parts}
+    for _, size, mark, style in parts:
+        bar.append((marks[mark] * (round((filled + size) * _BAR / whole) - round(filled * _BAR / whole)), style))
+        filled += size
+    say()
+    say("  ", *bar)
+    for name, size, mark, style in parts:
+        say("  ", (marks[mark], style), f" {name:<12}{format_size(size):>12}{size / whole:>8.1%}")
+    say()
+    say(("Budget" + " per device" * (result["device_count"] > 1), "bold"))
+    show_budget(result["budget_steps"], result["budget_hint"])
+
+
+def _show_footer(result: Mapping[str, Any]) -> None:
+    absent = [f"These figures are the compiler's plan; nothing ran on a real {result['device']}."]
+    say()
+    for line in [*result.get("notes", ()), *absent * (not result["device_present"]), f"Compiles: {result['compiles']}"]:
+        say((line, "dim"))
+
+
+def show_estimate(result: Mapping[str, Any]) -> None:
+    show_subject(result)
+    say()
+    if result.get("solved_for") == "context":
+        say(
+            (f"Longest output: {result['max_output_length']} tokens", "bold green"), f" at batch {result['batch_size']}"
+        )
+        cap = "That is the cap: the model's context, or --max-output-length."
+    else:
+        say((f"Batch size: {result['batch_size']}", "bold green"))
+        cap = "That is the cap, not the memory's limit; --max-batch-size sets it."
+    above = result["next_required_bytes"]
+    reasons = {
+        "cap": cap,
+        "throughput": "No batch that fits is more than 5% faster.",
+        "memory": f"The next size up needs {format_size(above - result['budget_bytes'])} too much."
+        if above
+        else "The compiler refuses the next size up.",
+    }
+    say(
+        f"It needs {format_size(result['required_bytes'])} of {format_size(result['budget_bytes'])}. {reasons[result['limited_by']]}"
+    )
+    if result.get("throughput"):
+        say()
+        table(
+            ("batch", "tokens/s"),
+            [(each["batch_size"], f"{each['tokens_per_second']:,.1f}") for each in result["throughput"]],
+            ">>",
+            "  ",
+        )
+    _show_memory(result)
+    _show_footer(result)
+
+
+def show_measurement(result: Mapping[str, Any], most: int) -> None:
+    show_subject(result)
+    say()
+    over = format_size(result["required_bytes"] - result["budget_bytes"])
+    verdict = ("It fits.", "green") if result["fits"] else (f"It does not fit, by {over}.", "bold red")
+    say(
+        (f"Batch {result['batch_size']} needs {format_size(result['required_bytes'])}", "bold"),
+        f" of {format_size(result['budget_bytes'])}. ",
+        verdict,
+    )
+    _show_memory(result)
+    say()
+    say(("Largest buffers", "bold"))
+    rows = [
+        (format_size(b["bytes"]), f"{b['count']} ×", b["shape"], b["kind"], b["name"]) for b in result["buffers"][:most]
+    ]
+    table(None, rows, ">><<<", "  ")
+    _show_footer(result)
+
+
+def show_verification(result: Mapping[str, Any]) -> None:
+    show_subject(result)
+    say()
+    if not result["ran"]:
+        say(
+            (f"Batch {result['batch_size']} ran out of memory", "bold red"),
+            f" ({result['failure']}); raise --headroom.",
+        )
+        return
+    say((f"Batch {result['batch_size']} ran", "bold green"), ", on random weights.")
+    predicted = result["required_bytes"]
+    observed = [
+        (f"observed ({name})", format_size(peak), f"{peak / predicted - 1:+.1%}")
+        for name, peak in result["observed_bytes"].items()
+    ]
+    table(None, [("predicted", format_size(predicted), ""), *observed], "<>>", "  ")
+    if "NVML" in result["observed_bytes"]:
+        say(("NVML counts the whole card: the allocator's pool, the CUDA context and other processes.", "dim"))

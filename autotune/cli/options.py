@@ -1,0 +1,183 @@
+"""Options that several commands share, and the frame that every command runs in."""
+
+import contextlib
+import functools
+import json
+import logging
+import os
+import sys
+import traceback
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+import click
+
+from autotune.cli.console import note
+from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError, first_line
+
+Command = Callable[..., Any]
+option = click.option
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a command returns: its JSON, and how to show the same to a person."""
+
+    data: dict[str, Any]
+    show: Callable[[], object]
+    exit_code: int = 0
+
+
+def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
+    return lambda command: functools.reduce(lambda made, add: add(made), reversed(decorators), command)
+
+
+def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
+    """Move some options out, leaving behind those that were not given."""
+    return {name: value for name in names if (value := options.pop(name, None)) not in (None, ())}
+
+
+def shards(text: str) -> int | str:
+    return "auto" if str(text).lower() == "auto" else int(text)
+
+
+class Several(click.ParamType):
+    """Values separated by commas, in an option that may also be repeated."""
+
+    name = "list"
+
+    def __init__(self, each: Callable[[str], Any]) -> None:
+        self._each = each
+
+    def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> Any:
+        try:
+            return [self._each(part.strip()) for part in value.split(",") if part.strip()]
+        except ValueError:
+            self.fail(f"{value!r} is not a list of whole numbers, such as 512,1024.", param, ctx)
+
+
+def several(*names: str, each: Callable[[str], Any] = int, help: str) -> Callable[[Command], Command]:
+    def flatten(_: click.Context, __: click.Parameter, lists: Any) -> tuple[Any, ...]:
+        return tuple(value for values in lists for value in values)
+
+    return option(*names, type=Several(each), multiple=True, callback=flatten, help=help)
+
+
+def _export(variable: str) -> Callable[[click.Context, click.Parameter, Any], None]:
+    """These flags set the environment, so that child processes see them too."""
+    return lambda _, __, value: os.environ.update({variable: str(value)} if value else {})
+
+
+verbose_option = option("-v", "--verbose", is_flag=True, help="Show compiler output, cache decisions and tracebacks.")
+remote_options = stack(
+    option(
+        "--remote-cache",
+        metavar="URL",
+        expose_value=False,
+        callback=_export("AUTOTUNE_REMOTE_CACHE"),
+        help="A shared cache: http(s)://, s3://, gs:// or file://.",
+    ),
+    option(
+        "--remote-read-only",
+        is_flag=True,
+        expose_value=False,
+        callback=_export("AUTOTUNE_REMOTE_READ_ONLY"),
+        help="Never write to the shared cache.",
+    ),
+)
+cache_options = stack(
+    option("--cache/--no-cache", default=True, help="Use the compile cache (default)."), remote_options
+)
+length_options = stack(
+    option("--max-input-length", type=int, help="The longest prompt, in tokens.  [default: 1024]"),
+    option("--max-output-length", type=int, help="The longest completion, in tokens.  [default: 1024]"),
+)
+dtype_option = option("--dtype", help="bfloat16, float16 or float32.  [default: the config's]")
+weights_option = option("--weights", metavar="int8|int4", help="Quantize the layers' matrices while loading.")
+device_options = stack(
+    option("--device", metavar="NAME|FILE", help="A device from `autotune devices`.  [default: this machine's]"),
+    option("--tp", type=shards, metavar="N|auto", help="Split the model over N devices, or the fewest that fit."),
+)
+program_options = stack(
+    weights_option,
+    option("--kv-dtype", metavar="int8", help="Quantize the KV cache."),
+    option("--top-logits", type=int, metavar="K", help="Also return each step's K largest logits."),
+    option("--memory", metavar="SIZE", help="The exact budget per device, such as 8GiB.  [default: detected]"),
+    option("--headroom", metavar="SHARE|SIZE", help="Kept out of a detected budget.  [default: 3%; CPU 10%]"),
+)
+model_options = stack(length_options, dtype_option, device_options, program_options, cache_options)
+SEARCH = ("max_batch_size", "multiple_of")
+search_options = stack(
+    option("--max-batch-size", type=int, help="Search no higher.  [default: 1048576]"),
+    option("--multiple-of", type=int, help="Only consider multiples of this."),
+)
+goal_option = option(
+    "--goal",
+    type=click.Choice(["memory", "throughput"]),
+    help="The largest batch (default), or the smallest that is about as fast as any.",
+)
+
+
+def _set_up(verbose: bool) -> None:
+    seen: set[str] = set()
+
+    def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
+        if (verbose or issubclass(category, UserWarning)) and str(message) not in seen:
+            seen.add(str(message))
+            note(str(message) if category is AutotuneWarning else first_line(Exception(message)), "warning")
+
+    warnings.showwarning = show
+    warnings.simplefilter("always", AutotuneWarning)
+    if verbose:
+        logging.basicConfig(format="%(message)s")
+        logging.getLogger("autotune").setLevel(logging.DEBUG)
+    else:
+        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
+        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+        logging.getLogger().addHandler(logging.NullHandler())
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _fail(error: Exception, as_json: bool, verbose: bool) -> NoReturn:
+    if verbose:
+        traceback.print_exception(error)
+    if isinstance(error, AutotuneError):
+        message = str(error)
+    elif isinstance(error, OSError):
+        message = (
+            f"{error.filename or 'Input or output failed'}: {error.strerror or error}; check the path and free space."
+        )
+    else:
+        message = f"Unexpected {type(error).__name__}: {first_line(error)}; --verbose shows where, for a bug report."
+    note(message, "error")
+    if as_json:
+        click.echo(json.dumps({"error": message}))
+    sys.exit(1 if isinstance(error, NothingFitsError) else 2)
+
+
+def framed(command: Callable[..., Reply]) -> Command:
+    """Adds --json and --verbose, keeps stdout for the result, and turns errors into a sentence and an exit code."""
+
+    @option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+    @verbose_option
+    @functools.wraps(command)
+    def frame(as_json: bool, verbose: bool, **options: Any) -> None:
+        verbose = verbose or click.get_current_context().find_root().params.get("verbose", False)
+        _set_up(verbose)
+        try:
+            with contextlib.redirect_stdout(sys.stderr):  # A user's function may print.
+                reply = command(**options)
+            click.echo(json.dumps(reply.data, indent=2)) if as_json else reply.show()
+        except KeyboardInterrupt as interruption:
+            note(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ())]))
+            os._exit(130)  # A compile or a step that is under way cannot be stopped, and would hold up the exit.
+        except BrokenPipeError:
+            os._exit(141)
+        except Exception as error:
+            _fail(error, as_json, verbose)
+        sys.exit(reply.exit_code)
+
+    return frame

@@ -1,0 +1,153 @@
+"""estimate, measure, sweep and verify."""
+
+import csv
+import logging
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+
+from autotune.cli import figures, plot
+from autotune.cli import options as shared
+from autotune.cli.console import say, searching, status, table
+from autotune.cli.options import Reply, framed, option, several, take
+from autotune.errors import AutotuneError
+from autotune.sizes import format_size
+
+_FOR_FUNCTIONS = ("memory", "headroom", "device", "cache", "batch_size", "max_batch_size", "multiple_of")
+function_option = option("--function", metavar="MODULE:FACTORY", help="Size a function of your own, not a model.")
+
+
+def _function_options(model: str | None, options: dict[str, Any], allowed: Sequence[str]) -> dict[str, Any]:
+    if model:
+        raise AutotuneError("Give either MODEL or --function, not both.")
+    for name in options.keys() - set(allowed):
+        raise AutotuneError(f"--{name.replace('_', '-')} does not apply with --function; take it out.")
+    return options if options["cache"] is False else {name: value for name, value in options.items() if name != "cache"}
+
+
+@click.command()
+@click.argument("model", required=False)
+@shared.model_options
+@shared.search_options
+@shared.goal_option
+@option("--solve", type=click.Choice(["batch", "context"]), help="With context: the longest output at --batch-size.")
+@option("--batch-size", type=int, help="The batch for --solve context.")
+@function_option
+@framed
+def estimate(model: str | None, function: str | None, **options: Any) -> Reply:
+    """Find the largest batch that fits.
+
+    MODEL is a catalog name, a folder, a config.json, a .gguf file or a Hugging Face id. No weights are needed.
+    """
+    given = take(options, *list(options))
+    with status() as update:
+        if function:
+            from autotune.tuning.factory import tune_factory
+
+            given = _function_options(model, given, [name for name in _FOR_FUNCTIONS if name != "batch_size"])
+            result = tune_factory(function, Path.cwd(), {}, progress=searching(update), **given).to_dict()
+        else:
+            from autotune.sizing import api
+
+            result = api.estimate(*([] if model is None else [model]), progress=searching(update), **given).to_dict()
+    return Reply(result, lambda: figures.show_estimate(result))
+
+
+@click.command()
+@click.argument("model", required=False)
+@option("--batch-size", type=int, required=True, help="The batch to measure.")
+@shared.model_options
+@function_option
+@option("--buffers", type=click.IntRange(0), default=12, show_default=True, help="How many buffers to list.")
+@framed
+def measure(model: str | None, function: str | None, buffers: int, **options: Any) -> Reply:
+    """Show what one batch size needs, and its largest buffers."""
+    given = take(options, *list(options))
+    with status() as update:
+        update(f"Compiling batch {given['batch_size']}")
+        if function:
+            from autotune.tuning.factory import measure_factory
+
+            result = measure_factory(
+                function, Path.cwd(), {}, **_function_options(model, given, _FOR_FUNCTIONS)
+            ).to_dict()
+        elif model:
+            from autotune.sizing import api
+
+            result = api.measure(model, **given).to_dict()
+        else:
+            raise AutotuneError("Give a MODEL or --function; `autotune models` lists the catalog.")
+    return Reply(result, lambda: figures.show_measurement(result, buffers))
+
+
+def _write_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+    def as_text(value: Any) -> Any:
+        """A spreadsheet would take these for formulas."""
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(
+        [list(rows[0]), *(map(as_text, row.values()) for row in rows)]
+    )
+
+
+def _show_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
+    say((rows[0]["model"], "bold"), ": the largest batch in the compiler's plan")
+    keys = ("device", "tp", "dtype", "max_input_length", "max_output_length", "batch_size")
+    lines = [
+        (
+            *(row[key] for key in keys),
+            *(format_size(row[key]) if row[key] else "-" for key in ("required_bytes", "budget_bytes")),
+            row["limited_by"],
+        )
+        for row in rows
+    ]
+    table(("device", "tp", "dtype", "input", "output", "batch", "needs", "budget", "limit"), lines, "<><>>>>><")
+
+
+@click.command()
+@click.argument("model", default="smollm2-135m")
+@several("--max-input-length", help="Prompt lengths, such as 512,2048.")
+@several("--max-output-length", help="Completion lengths.")
+@several("--dtype", each=str, help="Dtypes.")
+@several("--device", each=str, help="Devices, such as h100,h200.")
+@several("--tp", each=shared.shards, help="Numbers of devices.")
+@shared.program_options
+@shared.search_options
+@shared.cache_options
+@option("--csv", "as_csv", is_flag=True, help="Print CSV.")
+@option("--plot", "picture", type=click.Path(path_type=Path), help="Also draw it to a .png, .svg or .pdf file.")
+@framed
+def sweep(model: str, as_csv: bool, picture: Path | None, **options: Any) -> Reply:
+    """Tabulate the largest batch over lengths, dtypes and devices."""
+    from autotune.sizing.sweep import AXES, sweep
+
+    if picture:
+        plot.check_plot(picture)
+    axes, search = {axis: options.pop(axis) for axis in AXES}, take(options, *shared.SEARCH)
+    with status() as update:
+        rows = list(sweep(model, axes, search, take(options, *list(options)), searching(update)))
+    if picture:
+        plot.plot(rows, picture)
+    return Reply({"model": model, "rows": rows}, lambda: _write_csv(rows) if as_csv else _show_sweep(rows))
+
+
+@click.command()
+@click.argument("model", default="smollm2-135m")
+@option("--batch-size", type=click.IntRange(1), help="The batch to run.  [default: the largest that fits]")
+@shared.model_options
+@shared.search_options
+@framed
+def verify(model: str, batch_size: int | None, **options: Any) -> Reply:
+    """Run a batch here, on random weights, and compare its peak memory with the prediction."""
+    from autotune.devices.resolve import Hardware
+    from autotune.sizing.verify import verify
+
+    Hardware(options["device"]).require_local("A batch is verified")
+    search, verbose = take(options, *shared.SEARCH), logging.getLogger("autotune").level == logging.DEBUG
+    with status() as update:
+        update("Sizing and running in a child process")
+        result = verify(model, batch_size, search, take(options, *list(options)), verbose)
+    return Reply(result, lambda: figures.show_verification(result), int(not result["ran"]))
