@@ -33,6 +33,7 @@ def _digest(value: object) -> str:
 class GenerationProgram:
     name: str
     shapes: Shapes
+    only_a_guess: bool = False
     constant_bytes: int = 0
 
     @property
@@ -52,6 +53,8 @@ class GenerationProgram:
 
     @property
     def compiler_options(self) -> Mapping[str, Any]:
+        if self.only_a_guess and self.shapes.platform == "cpu":
+            return {"xla_backend_optimization_level": 0}  # It never runs, and machine code has no bearing on buffers.
         # Triton's matrix products rely on autotuning, which is off. cuBLAS picks its kernels without it.
         return {"xla_gpu_enable_triton_gemm": False} if self.shapes.platform == "gpu" else {}
 

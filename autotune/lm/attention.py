@@ -23,17 +23,10 @@ class Vectors(eqx.Module):
     def encode(self, x: Array) -> "Vectors":
         """`x` in the format of these vectors."""
         if self.scales is None:
-            return Vectors(lax.bitcast_convert_type(x, self.data.dtype))
+            return Vectors(x if x.dtype == self.data.dtype else lax.bitcast_convert_type(x, self.data.dtype))
         scales = (jnp.abs(x).max(-1).astype(jnp.float32) / 127).astype(x.dtype)
         steps = x.astype(jnp.float32) / jnp.maximum(scales.astype(jnp.float32), 1e-30)[..., None]
         return Vectors(jnp.clip(jnp.round(steps), -127, 127).astype(jnp.int8), scales)
-
-    def write(self, slots: Int[Array, " tokens"], times: Int[Array, " tokens"], new: "Vectors") -> "Vectors":
-        """Store `[tokens, kv_heads]` vectors. A time past the end stores nothing."""
-        where = slots[:, None], jnp.arange(self.data.shape[1], dtype=jnp.int32)[None], times[:, None]
-        return jax.tree.map(
-            lambda old, part: old.at[where].set(part, mode="drop", wrap_negative_indices=False), self, new
-        )
 
 
 class LayerCache(NamedTuple):
@@ -41,6 +34,13 @@ class LayerCache(NamedTuple):
 
     keys: Vectors
     values: Vectors
+
+    def write(self, places: Int[Array, "vectors 3"], new: "LayerCache") -> "LayerCache":
+        def put(old: Array, part: Array) -> Array:
+            axes = lax.ScatterDimensionNumbers(tuple(range(1, old.ndim - 2)), (0, 1, 2), (0, 1, 2))
+            return lax.scatter(old, places, part.reshape(-1, *old.shape[3:]), axes, mode="drop")
+
+        return jax.tree.map(put, self, new)
 
 
 class Tile(NamedTuple):
@@ -51,119 +51,113 @@ class Tile(NamedTuple):
     real: Bool[Array, " tokens"]
 
 
+class View(eqx.Module):
+    """Where new tokens go in the cache and what each sees. All layers of one kind share it."""
+
+    places: Int[Array, "vectors 3"]
+    """The slot, KV head and time of each new vector. A time past the end stores nothing."""
+    visible: Bool[Array, "rows queries time"]
+    first_slot: Int[Array, ""] | None = None
+    """For a tile: the slot whose earlier tokens are seen, ahead of the tile's own."""
+    wraps: bool = eqx.field(static=True, default=False)
+
+
+def _places(cache: LayerCache, slots: Array, times: Array) -> Array:
+    heads = jnp.arange(cache.keys.data.shape[1], dtype=jnp.int32)
+    return jnp.stack(jnp.broadcast_arrays(slots[:, None], heads[None], times[:, None]), axis=-1).reshape(-1, 3)
+
+
+def view_of_step(cache: LayerCache, positions: Int[Array, " slots"]) -> View:
+    span, slots = cache.keys.data.shape[2], jnp.arange(len(positions), dtype=jnp.int32)
+    visible = jnp.arange(span, dtype=jnp.int32)[None, None] <= positions[:, None, None]
+    return View(_places(cache, slots, positions % span), visible)
+
+
+def view_of_tile(cache: LayerCache, tile: Tile, longest: int) -> View:
+    """Each token sees its own prompt: what the cache holds from earlier tiles, then the tile itself."""
+    span, positions = cache.keys.data.shape[2], tile.positions
+    held, last = min(span, longest), positions[0] - 1
+    same = (tile.slots[:, None] == tile.slots[None]) & tile.real[None]
+    newest = jnp.where(same, positions[None], 0).max(-1)
+    times = jnp.where(tile.real & (positions > newest - span), positions % span, span)
+    seen = jnp.concatenate([last - (last - jnp.arange(held, dtype=jnp.int32)) % span, positions])[None]
+    own = jnp.concatenate([jnp.broadcast_to(same[:, :1], (len(same), held)), same], axis=1)
+    visible = own & (seen >= 0) & (seen <= positions[:, None]) & (seen > positions[:, None] - span)
+    return View(_places(cache, tile.slots, times), visible[None], tile.slots[0], span < longest)
+
+
 def _floats(data: Array, dtype: jnp.dtype) -> Array:
     return lax.bitcast_convert_type(data, dtype) if data.dtype == jnp.uint16 else data.astype(dtype)
 
 
-def _attend(
+def _weigh(
     model: Architecture,
-    queries: Float[Array, "batch kv_heads queries channels"],
-    keys: Vectors,
-    values: Vectors,
-    visible: Bool[Array, "batch #queries time"],
-    sinks: Float[Array, "kv_heads queries"] | None,
-) -> Float[Array, "batch kv_heads queries channels"]:
+    queries: Float[Array, "rows kv_heads group queries channels"],
+    cache: LayerCache,
+    visible: Bool[Array, "rows queries time"],
+    sinks: Float[Array, " heads"] | None,
+) -> Float[Array, "rows kv_heads group queries channels"]:
     """The query heads of a group are extra queries of their KV head, which so is never repeated."""
-    dtype = queries.dtype
-    scores = product("bhqc,bhtc->bhqt", queries, _floats(keys.data, dtype), jnp.float32) * model.attention_scale
+    (keys, values), dtype, (rows, kv_heads, *_, channels) = cache, queries.dtype, queries.shape
+    flat = queries.reshape(rows, kv_heads, -1, channels)
+    scores = product("bhqc,bhtc->bhqt", flat, _floats(keys.data, dtype), jnp.float32) * model.attention_scale
     if keys.scales is not None:
         scores *= keys.scales[:, :, None].astype(jnp.float32)
     if model.attention_cap:
         scores = model.attention_cap * jnp.tanh(scores / model.attention_cap)
-    scores = jnp.where(visible[:, None], scores, _MASKED)
+    mask = lax.broadcast_in_dim(visible, (*queries.shape[:-1], visible.shape[-1]), (0, 3, 4)).reshape(scores.shape)
+    scores = lax.select(mask, scores, jnp.full_like(scores, _MASKED))
     peak = scores.max(-1, keepdims=True)
     weights = jnp.exp(scores - peak)
     mass = weights.sum(-1, keepdims=True)
     if sinks is not None:
-        mass += jnp.exp(sinks[None, :, :, None].astype(jnp.float32) - peak)
+        mass += jnp.exp(jnp.repeat(sinks, queries.shape[3]).reshape(1, kv_heads, -1, 1).astype(jnp.float32) - peak)
     stored = values.data
     if values.scales is not None:
         weights *= values.scales[:, :, None].astype(jnp.float32)
     if stored.dtype != dtype:
         stored += after(mass).astype(stored.dtype)  # So keys and values are not both expanded at once.
-    return product("bhqt,bhtc->bhqc", (weights / mass).astype(dtype), _floats(stored, dtype))
+    return product("bhqt,bhtc->bhqc", (weights / mass).astype(dtype), _floats(stored, dtype)).reshape(queries.shape)
 
 
-def _decode(
-    model: Architecture,
-    cache: LayerCache,
-    positions: Int[Array, " slots"],
-    queries: Float[Array, "slots kv_heads group channels"],
-    new: LayerCache,
-    sinks: Float[Array, "kv_heads group"] | None,
-) -> tuple[Float[Array, "slots kv_heads group channels"], LayerCache]:
-    span, slots = cache.keys.data.shape[2], jnp.arange(len(positions), dtype=jnp.int32)
-    cache = LayerCache(*(old.write(slots, positions % span, part) for old, part in zip(cache, new, strict=True)))
-    visible = jnp.arange(span, dtype=jnp.int32)[None, None] <= positions[:, None, None]
-    return _attend(model, queries, *cache, visible, sinks), cache
-
-
-def _prefill(
-    model: Architecture,
-    cache: LayerCache,
-    tile: Tile,
-    longest: int,
-    queries: Float[Array, "tokens kv_heads group channels"],
-    new: LayerCache,
-    sinks: Float[Array, "kv_heads group"] | None,
-) -> tuple[Float[Array, "tokens kv_heads group channels"], LayerCache]:
-    """Each token sees its own prompt: what the cache holds from earlier tiles, then the tile itself."""
-    tokens, kv_heads, group, channels = queries.shape
-    span, positions = cache.keys.data.shape[2], tile.positions
-    wraps, held = span < longest, min(span, longest)
-    same = (tile.slots[:, None] == tile.slots[None]) & tile.real[None]
-    newest = jnp.where(same, positions[None], 0).max(-1)
-    times = jnp.where(tile.real & (positions > newest - span), positions % span, span)
-
-    def store(when: Array) -> LayerCache:
-        return LayerCache(*(old.write(tile.slots, when, part) for old, part in zip(cache, new, strict=True)))
+def _attend(
+    model: Architecture, cache: LayerCache, view: View, queries: Array, new: LayerCache, sinks: Array | None
+) -> tuple[Array, LayerCache]:
+    # A write works in place only if it is ordered with the read. A ring that a tile overruns must be read first.
+    source = cache if view.wraps else cache.write(view.places, new)
+    if (slot := view.first_slot) is None:
+        return _weigh(model, queries[:, :, :, None], source, view.visible, sinks)[:, :, :, 0], source
 
     def join(stored: Array, fresh: Array) -> Array:
-        past = lax.dynamic_slice_in_dim(stored, tile.slots[0], 1)[:, :, :held]
+        sizes = 1, stored.shape[1], view.visible.shape[-1] - len(fresh), *stored.shape[3:]
+        past = lax.dynamic_slice(
+            stored, (slot, *[jnp.int32(0)] * (stored.ndim - 1)), sizes, allow_negative_indices=False
+        )
         return jnp.concatenate([past, jnp.swapaxes(fresh, 0, 1)[None]], axis=2)
 
-    # A write works in place only if it is ordered with the read. A ring must be read first; others are written first.
-    source = cache if wraps else store(times)
-    last = positions[0] - 1
-    seen = jnp.concatenate([last - (last - jnp.arange(held, dtype=jnp.int32)) % span, positions])[None]
-    own = jnp.concatenate([jnp.broadcast_to(same[:, :1], (tokens, held)), same], axis=1)
-    visible = own & (seen >= 0) & (seen <= positions[:, None]) & (seen > positions[:, None] - span)
-    attended = _attend(
-        model,
-        queries.transpose(1, 2, 0, 3).reshape(1, kv_heads, group * tokens, channels),
-        *jax.tree.map(join, source, new),
-        jnp.tile(visible, (group, 1))[None],
-        None if sinks is None else jnp.repeat(sinks, tokens, axis=1),
-    )
-    result = attended.reshape(kv_heads, group, tokens, channels).transpose(2, 0, 1, 3)
-    return result, store(times + after(attended)) if wraps else source
+    seen = jax.tree.map(join, source, new)
+    result = _weigh(model, queries.transpose(1, 2, 0, 3)[None], seen, view.visible, sinks)[0].transpose(2, 0, 1, 3)
+    return result, cache.write(view.places + after(result), new) if view.wraps else source
 
 
 def attend(
     model: Architecture,
     cache: LayerCache,
-    where: Tile | Int[Array, " tokens"],
-    longest: int,
+    view: View,
     queries: Float[Array, "tokens kv_heads group channels"],
     keys: Float[Array, "tokens kv_heads channels"],
     values: Float[Array, "tokens kv_heads channels"],
     sinks: Float[Array, " heads"] | None,
 ) -> tuple[Float[Array, "tokens kv_heads group channels"], LayerCache]:
-    """Add the new keys and values to the cache, and attend. `where` is a tile, or each slot's position."""
-    tokens, kv_heads, group, channels = shape = queries.shape
+    """Add the new keys and values to the cache, and attend."""
+    tokens, kv_heads, group, channels = queries.shape
     stored = cache.keys.data.shape[1]
     packed = kv_heads // stored
+    new = LayerCache(*(old.encode(x.reshape(tokens, stored, -1)) for old, x in zip(cache, (keys, values), strict=True)))
+    if packed == 1:
+        return _attend(model, cache, view, queries, new, sinks)
     # Where heads share a stored vector, a query is zero in the other heads' channels.
     own = jnp.eye(packed, dtype=bool)[None, None, :, None, :, None]
-    if packed > 1:
-        spread = jnp.where(own, queries.reshape(tokens, stored, packed, group, 1, channels), 0)
-        queries = spread.reshape(tokens, stored, packed * group, packed * channels)
-    new = LayerCache(*(old.encode(x.reshape(tokens, stored, -1)) for old, x in zip(cache, (keys, values), strict=True)))
-    sinks = None if sinks is None else sinks.reshape(stored, -1)
-    if isinstance(where, Tile):
-        result, cache = _prefill(model, cache, where, longest, queries, new, sinks)
-    else:
-        result, cache = _decode(model, cache, where, queries, new, sinks)
-    if packed > 1:
-        result = jnp.where(own, result.reshape(tokens, stored, packed, group, packed, channels), 0).sum(4)
-    return result.reshape(shape), cache
+    spread = jnp.where(own, queries.reshape(tokens, stored, packed, group, 1, channels), 0)
+    result, cache = _attend(model, cache, view, spread.reshape(tokens, stored, packed * group, -1), new, sinks)
+    return jnp.where(own, result.reshape(spread.shape), 0).sum(4).reshape(queries.shape), cache

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from autotune.lm import attention, feed_forward
 from autotune.lm.architecture import Architecture, LayerKind, Rope
-from autotune.lm.attention import LayerCache, Tile
+from autotune.lm.attention import LayerCache, Tile, View
 from autotune.lm.blueprint import Blueprint
 from autotune.lm.linear import AXIS, Linear, product, total
 from autotune.lm.weights import Weight, layer_weights, outer_weights
@@ -24,7 +24,8 @@ def _norm(model: Architecture, x: Array, weight: Float[Array, " channels"] | Non
         return x
     y = x.astype(jnp.float32)
     y *= lax.rsqrt((y * y).mean(-1, keepdims=True) + model.norm_epsilon)
-    return (y * jnp.broadcast_to(weight.astype(jnp.float32) + model.norm_offset, y.shape)).astype(x.dtype)
+    gain = weight.astype(jnp.float32)
+    return (y * jnp.broadcast_to(gain + model.norm_offset if model.norm_offset else gain, y.shape)).astype(x.dtype)
 
 
 def _rotation(rope: Rope, positions: Int[Array, " tokens"], long: Bool[Array, " tokens"]) -> tuple[Array, Array]:
@@ -58,7 +59,7 @@ class Layer(eqx.Module):
     mlp_output_norm: Array | None = None
 
     def attend(
-        self, x: Array, cache: LayerCache, where: Tile | Array, rotation: tuple[Array, Array], longest: int
+        self, x: Array, cache: LayerCache, view: View, rotation: tuple[Array, Array]
     ) -> tuple[Array, LayerCache]:
         model, kv_heads = self.plan.architecture, self.plan.kv_heads // self.plan.shards
         heads = self.qkv(x).reshape(len(x), kv_heads, -1, model.head_size)
@@ -68,7 +69,7 @@ class Layer(eqx.Module):
             turned = jnp.concatenate(parts, axis=2)
         turned = _rotate(turned, *rotation)
         new = turned[:, :, :-1], turned[:, :, -1], heads[:, :, -1]
-        attended, cache = attention.attend(model, cache, where, longest, *new, self.sinks)
+        attended, cache = attention.attend(model, cache, view, *new, self.sinks)
         return total(self.out(attended.reshape(len(x), -1), self.plan.shards), self.plan.shards), cache
 
     def transform(self, x: Array) -> Array:
@@ -79,13 +80,13 @@ class Layer(eqx.Module):
         return total(y, self.plan.shards)
 
 
-@functools.partial(jax.jit, static_argnames="longest")  # So that each kind of layer is traced once.
+@jax.jit  # So that each kind of layer is traced once.
 def layer(
-    weights: Layer, x: Array, cache: LayerCache, where: Tile | Array, rotation: tuple[Array, Array], longest: int
+    weights: Layer, x: Array, cache: LayerCache, view: View, rotation: tuple[Array, Array]
 ) -> tuple[Array, LayerCache]:
     norm = functools.partial(_norm, weights.plan.architecture)
     with jax.named_scope("attention"):
-        attended, cache = weights.attend(norm(x, weights.attention_norm), cache, where, rotation, longest)
+        attended, cache = weights.attend(norm(x, weights.attention_norm), cache, view, rotation)
         x += norm(attended, weights.attention_output_norm)
     with jax.named_scope("feed_forward"):
         return x + norm(weights.transform(norm(x, weights.mlp_norm)), weights.mlp_output_norm), cache
@@ -130,10 +131,16 @@ class Decoder(eqx.Module):
     ) -> tuple[Float[Array, "tokens hidden"], tuple[LayerCache, ...]]:
         """Run a tile of prompts up to `longest` tokens long, or one token per slot at the positions `where`."""
         positions = where.positions if isinstance(where, Tile) else where
-        rotations = {kind: _rotation(kind.rope, positions, long) for kind in self.plan.architecture.kinds}
-        x, updated = self._embed(tokens), []
+        x, updated, shared = self._embed(tokens), [], {}
         for weights, held in zip(self.layers, cache, strict=True):
-            x, held = layer(weights, x, held, where, rotations[weights.kind], longest)
+            if weights.kind not in shared:
+                view = (
+                    attention.view_of_tile(held, where, longest)
+                    if isinstance(where, Tile)
+                    else attention.view_of_step(held, where)
+                )
+                shared[weights.kind] = view, _rotation(weights.kind.rope, positions, long)
+            x, held = layer(weights, x, held, *shared[weights.kind])
             updated.append(held)
         return x, tuple(updated)
 

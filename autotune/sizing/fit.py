@@ -34,7 +34,7 @@ def _hints(
         short = replace(shapes, plan=replace(shapes.plan, architecture=shapes.plan.architecture.shortened()))
         if progress:
             progress(Progress("guess", (size,), None, None, prober.compiles))
-        [outcome] = prober.probe([GenerationProgram(f"{job.checkpoint.name} (shortened)", short)])
+        [outcome] = prober.probe([GenerationProgram(f"{job.checkpoint.name} (shortened)", short, only_a_guess=True)])
         return outcome.required and outcome.required - floor_bytes(short)
 
     ceiling = largest(lambda _: 0)
@@ -43,7 +43,7 @@ def _hints(
         return Hints(cap if ceiling else None, slope, ceiling)
     first = overhead_at(ceiling) or 0
     guess, if_proportional = largest(lambda _: first), largest(lambda size: first * size / ceiling)
-    if guess < min(cap, if_proportional):  # It matters how much of the overhead grows with the size.
+    if guess + 1 < min(cap, if_proportional):  # It matters how much of the overhead grows with the size.
         other = max(1, guess) if guess < ceiling else ceiling
         second = overhead_at(other) or 0
         growth = max(0.0, (first - second) / max(1, ceiling - other))
