@@ -1,0 +1,62 @@
+import os
+import subprocess
+
+import jax
+import pytest
+from click.testing import CliRunner
+
+from autotune.devices.local import local_devices
+from autotune.devices.target import has_compiler
+from tests.support import write_checkpoint
+
+for name in list(os.environ):
+    if name.startswith(("AUTOTUNE_", "XLA_", "GITHUB_", "AWS_", "GOOGLE_")):
+        del os.environ[name]
+os.environ |= {"TPU_SKIP_MDS_QUERY": "1", "AWS_EC2_METADATA_DISABLED": "true", "JAX_PLATFORMS": "cpu"}
+jax.config.update("jax_platforms", "cpu")
+jax.config.update("jax_numpy_rank_promotion", "raise")
+local_devices(count=4)
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "compiler(platform): needs the GPU or TPU compiler")
+
+
+def pytest_runtest_setup(item):
+    for mark in item.iter_markers("compiler"):
+        if not has_compiler(mark.args[0]):
+            pytest.skip(f"the {mark.args[0].upper()} compiler is not installed: extras gpu-compiler and tpu")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Tests share compiles, across xdist's workers too, unless they ask for `empty_cache`."""
+    base = tmp_path_factory.getbasetemp()
+    os.environ["AUTOTUNE_CACHE_DIR"] = str((base.parent if "PYTEST_XDIST_WORKER" in os.environ else base) / "cache")
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    """A two-layer Llama with random weights and a tokenizer of single characters."""
+    return write_checkpoint(tmp_path_factory.mktemp("tiny"))
+
+
+@pytest.fixture
+def invoke():
+    """The command in this process, which saves starting JAX again. It answers as `support.command` does."""
+    from autotune.cli import main
+
+    def run(*args, **options):
+        before = dict(os.environ)
+        result = CliRunner().invoke(main, list(map(str, args)), catch_exceptions=False, **options)
+        os.environ.clear()
+        os.environ.update(before)
+        return subprocess.CompletedProcess(args, result.exit_code, result.stdout, result.stderr)
+
+    return run
