@@ -25,13 +25,15 @@ class MemoryFixture:
 
     @staticmethod
     def _measure(fn: Callable[..., Any], args: tuple[Any, ...], options: dict[str, Any]) -> FunctionMeasurement:
-        return measure_function(fn, lambda _: args, batch_size=1, **{"device": "cpu"} | options)
+        options.setdefault("device", "cpu")
+        return measure_function(fn, lambda _: args, batch_size=1, **options)
 
     def assert_under(self, limit: int | str, fn: Callable[..., Any], *args: Any, **options: Any) -> FunctionMeasurement:
         most, measured = parse_size(limit, "limit"), self._measure(fn, args, options)
         if measured.required_bytes > most:
             lines = [f"  {format_size(b.bytes)}: {b.count} × {b.shape} {b.kind} {b.name}" for b in measured.buffers[:8]]
-            said = f"{measured.function} needs {format_size(measured.required_bytes)}, over the limit of {format_size(most)}"
+            needs = format_size(measured.required_bytes)
+            said = f"{measured.function} needs {needs}, over the limit of {format_size(most)}"
             pytest.fail("\n".join([f"{said}. Its largest buffers:", *lines]), pytrace=False)
         return measured
 

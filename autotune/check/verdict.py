@@ -82,13 +82,11 @@ def _judge(before: Figures, after: Figures, like: Figures, searched: bool, toler
         worse = after.device_count > before.device_count
         return "regressed" if worse else "improved", f"it needs {after.device_count} devices, not {before.device_count}"
     if not searched:
+        needs = f"{format_size(after.required_bytes)} at batch {after.batch_size}"
         if not grown:
-            return "passed", f"{format_size(after.required_bytes)} at batch {after.batch_size}"
+            return "passed", needs
         status: Status = "regressed" if grown > allowed else "improved" if -grown > allowed else "passed"
-        return (
-            status,
-            f"{format_size(after.required_bytes)} at batch {after.batch_size} ({_bytes_row('', before.required_bytes, after.required_bytes)[3]})",
-        )
+        return status, f"{needs} ({_bytes_row('', before.required_bytes, after.required_bytes)[3]})"
     what = "the longest output" if after.max_output_length else "the largest batch"
     old, new = (each.max_output_length or each.batch_size for each in (before, after))
     if old == new:

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from autotune.errors import AutotuneError
 from autotune.lm.config import ModelConfig
@@ -22,11 +22,15 @@ class Tensors(Protocol):
     def read(self, name: str) -> "np.ndarray": ...
 
 
+@runtime_checkable
 class Checkpoint(Protocol):
     """Only the config has been read. All else is fetched when it is asked for."""
 
-    name: str
-    config: ModelConfig
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def config(self) -> ModelConfig: ...
 
     def current(self) -> "Checkpoint":
         """The checkpoint to run: for a model on the Hub, as it is there now."""

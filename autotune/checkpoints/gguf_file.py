@@ -52,7 +52,7 @@ class StoredTensor:
 
 
 class _Header(gguf.GGUFReader):
-    """The package's reader makes several arrays of each vocabulary entry, and needs the tensors' data. This does not."""
+    """Unlike the package's reader, this needs no tensor data and makes no arrays for each vocabulary entry."""
 
     def __init__(self, path: Path) -> None:
         self.arrays: dict[int, Any] = {}

@@ -27,13 +27,15 @@ class HubFiles:
 
     def get(self, name: str, essential: bool = True, refresh: bool = False) -> Path | None:
         """None where the repository has no such file, or, for one that is not `essential`, cannot be reached."""
-        from huggingface_hub import errors, hf_hub_download
+        from huggingface_hub import errors, get_hf_file_metadata, hf_hub_download, hf_hub_url
 
         near = near_names(self.repository.partition("/")[2], catalog_names())
         offline = f"size the catalog's {near[0]}" if near else "give a folder or a config.json"
         try:
-            if not refresh and (known := self.cached(name)) is not None:
+            if (known := self.cached(name)) is not None and not refresh:
                 return Path(known) if isinstance(known, str) else None
+            if known is None and name == "config.json":  # With no network the download retries for half a minute.
+                get_hf_file_metadata(hf_hub_url(self.repository, name, revision=self.revision))
             return Path(hf_hub_download(self.repository, name, revision=self.revision))
         except errors.GatedRepoError as error:
             raise AutotuneError(

@@ -115,7 +115,7 @@ def warm(models: tuple[str, ...], **options: Any) -> Reply:
     """Compile every combination ahead of time, and upload what the shared cache lacks. No weights are needed."""
     from autotune.sizing.warm import warm
 
-    lists = [options.pop(name) for name in ("max_input_length", "max_output_length", "batch_size")]
+    lists = options.pop("max_input_length"), options.pop("max_output_length"), options.pop("batch_size")
     search = take(options, *shared.SEARCH)
     with status() as update:
         shapes = list(warm(models, *lists, search, take(options, *list(options)), searching(update)))

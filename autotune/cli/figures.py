@@ -81,9 +81,8 @@ def show_estimate(result: Mapping[str, Any]) -> None:
         if above
         else "The compiler refuses the next size up.",
     }
-    say(
-        f"It needs {format_size(result['required_bytes'])} of {format_size(result['budget_bytes'])}. {reasons[result['limited_by']]}"
-    )
+    needs = f"It needs {format_size(result['required_bytes'])} of {format_size(result['budget_bytes'])}."
+    say(f"{needs} {reasons[result['limited_by']]}")
     if result.get("throughput"):
         say()
         table(

@@ -17,7 +17,8 @@ from autotune.lm.weights import Weight
 
 def _empty_cache(shapes: Shapes, devices: Sequence[jax.Device]) -> list[jax.Array]:
     """Without `jnp.zeros`, which would compile. Each shape crosses from the host once and is then copied in place."""
-    arrays, first = [], {}
+    arrays = []
+    first: dict[Any, Any] = {}
     for leaf in jax.tree.leaves(abstract_cache(shapes, make_mesh(devices))):
         source = first.get((leaf.shape, leaf.dtype))
         if source is None:
@@ -69,8 +70,8 @@ class Engine:
         self._sampling = jax.device_put(list(sampling), decoder.norm.sharding)
         self._cache = _empty_cache(shapes, list(mesh.devices.flat))
 
-    def step(self, slots: Slots) -> tuple[Choice, np.ndarray]:
-        """One call of `generate_tokens`: each step's choices, and how many of them each slot made."""
+    def step(self, slots: Slots) -> tuple[Any, np.ndarray]:
+        """One call of `generate_tokens`: each step's `Choice` as NumPy arrays, and how many of them each slot made."""
         outputs = self._executable(*self._weights, *self._cache, *slots, *self._sampling)
         self._cache = outputs[:-4]
         *block, counts = jax.device_get(jax.block_until_ready(outputs[-4:]))

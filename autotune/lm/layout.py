@@ -82,7 +82,7 @@ def lower(shapes: Shapes, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
     outputs = (*(leaf.sharding.spec for leaf in cached), *[PartitionSpec()] * 4)
 
     def program(*flat: jax.Array) -> tuple[jax.Array, ...]:
-        model, cache, slots, sampling = structure.unflatten(flat)
+        model, cache, slots, sampling = jax.tree.unflatten(structure, flat)
         return tuple(jax.tree.leaves(generate_tokens(model, cache, slots, sampling, shapes)))
 
     inputs = tuple(leaf.sharding.spec for leaf in leaves)

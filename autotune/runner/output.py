@@ -75,7 +75,8 @@ class Output:
         self._journal: BinaryIO | None = None
         with contextlib.ExitStack() as stack:
             if str(path) == "-" or (path.exists() and not path.is_file()) or str(path) == "/dev/stdout":
-                self._file = stack.enter_context(open(1, "wb", closefd=False) if str(path) == "-" else path.open("ab"))
+                stream = 1 if str(path) == "-" else path
+                self._file = stack.enter_context(open(stream, "ab", closefd=stream != 1))
             else:
                 lock_output(stack, path, path.with_name(path.name + ".lock"))
                 check_output(path, resume, overwrite)

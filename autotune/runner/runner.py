@@ -160,8 +160,8 @@ class Runner:
                 raise NothingFitsError(f"{self._target.name} ran out of memory even at batch 1 ({problem}); free some.")
             smaller = bucket.batch_size * 2 // 3
             warn(
-                f"{self._target.name} ran out of memory at batch {bucket.batch_size} ({problem[:100]}), so the job goes "
-                f"on at batch {smaller} and redoes {len(unfinished)} unfinished requests; --headroom leaves more room."
+                f"{self._target.name} ran out of memory at batch {bucket.batch_size} ({problem[:100]}), so the job "
+                f"goes on at batch {smaller} and redoes {len(unfinished)} requests; --headroom leaves more room."
             )
             self.generated_tokens -= sum(len(task.tokens) for task in unfinished)
             queue.put_back([task.restarted() for task in unfinished])

@@ -26,7 +26,7 @@ def _hints(
 ) -> Hints:
     def largest(overhead: Callable[[int], float]) -> int:
         sizes = range(1, 2 * cap + 1)
-        return bisect.bisect_right(sizes, budget, key=lambda size: floor_bytes(shapes_at(size)) + overhead(size))
+        return bisect.bisect_right(sizes, budget, key=lambda size: floor_bytes(shapes_at(size)) + int(overhead(size)))
 
     def overhead_at(size: int) -> int | None:
         """Temporaries are reused from layer to layer, so a few layers need about as many as all of them do."""

@@ -106,12 +106,12 @@ def make_job(
     hardware, loaded = Hardware(device, memory, headroom), model if isinstance(model, Model) else None
     if to_run:
         hardware.require_local("Models run")
-    if loaded:
-        checkpoint, held = loaded._checkpoint, loaded._decoder.plan
+    if isinstance(model, Model):
+        checkpoint, held = model._checkpoint, model._decoder.plan
         dtype, weights = dtype or held.dtype, weights or held.weights
         tp = held.shards if tp is None or (tp == "auto" and hardware.is_local) else tp
     else:
-        checkpoint = model if hasattr(model, "generation_config") else locate(model)  # type: ignore[assignment, arg-type]
+        checkpoint = model if isinstance(model, Checkpoint) else locate(model)
         checkpoint = checkpoint.current() if to_run else checkpoint
     plan = make_blueprint(checkpoint.config, dtype, weights).split(1 if tp in (None, "auto") else tp)  # type: ignore[arg-type]
     if loaded and hardware.is_local and plan != loaded._decoder.plan:

@@ -81,6 +81,7 @@ def _run_batch(model: str, batch_size: int | None, search: Mapping[str, Any], op
         engine.step(slots)
 
     report = {key: value for key, value in sized.to_dict().items() if key != "buffers"}
+    report["compiles"] += prober.compiles
     try:
         return report | {"ran": True, "observed_bytes": observe(target, run)}
     except Exception as error:

@@ -15,9 +15,9 @@ from autotune.tuning.probe import Prober
 
 def warm(
     models: Sequence[str],
-    input_lengths: Sequence[int],
-    output_lengths: Sequence[int],
-    batch_sizes: Sequence[int],
+    input_lengths: Sequence[int | None],
+    output_lengths: Sequence[int | None],
+    batch_sizes: Sequence[int | None],
     search: Mapping[str, Any],
     options: Mapping[str, Any],
     progress: OnProgress | None = None,

@@ -175,7 +175,8 @@ class Speculator:
             raise AutotuneError(
                 f"{path} is truncated or damaged ({first_line(error)}); copy or train it again."
             ) from error
-        *table, tokenizer = arrays.values()
+        ids, means, counts, tokenizer = arrays.values()
+        table = ids, means, counts
         return Speculator(
             facts["n"], facts["vocabulary"], *table, tokenizer.tobytes().decode(), tuple(facts["trained_on"])
         )

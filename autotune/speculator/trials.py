@@ -10,7 +10,7 @@ from autotune.speculator.table import Folders, Speculator, open_traces, steps
 
 
 def evaluate(speculator: Speculator, traces: Folders, max_tokens: int | None = None) -> dict[str, Any]:
-    """Speculative sampling accepts a draft with probability sum(min(p, q)); greedy decoding, when the top tokens agree."""
+    """Sampling accepts a draft with probability sum(min(p, q)). Greedy decoding does if the top tokens agree."""
     sets = open_traces(traces)
     speculator._check_vocabulary(sets)
     if set(speculator._trained_on) & {part["sha256"] for each in sets for part in each.manifest["parts"]}:

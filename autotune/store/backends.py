@@ -44,7 +44,7 @@ class Http:
     def _send(self, method: str, key: str, data: bytes | None = None) -> bytes | None:
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{key}").geturl()
         # In pieces, since the time-out applies to the whole of each write.
-        pieces = data and (memoryview(data)[at : at + MIB // 8] for at in range(0, len(data), MIB // 8))
+        pieces: Any = data and (memoryview(data)[at : at + MIB // 8] for at in range(0, len(data), MIB // 8))
         headers = {"Content-Length": str(len(data)), "Content-Type": "application/octet-stream"} if data else {}
         request = urllib.request.Request(url, pieces or None, headers, method=method)
         if self._authorization:

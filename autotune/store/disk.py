@@ -60,7 +60,7 @@ class Disk:
         self._opened: dict[str, tuple[int, diskcache.Cache]] = {}
 
     def prepare(self) -> None:
-        """Whoever can write an entry can run code in its reader. `root` may be any folder, so its mode is left alone."""
+        """Whoever can write an entry can run code in its reader. `root` may be any folder, and keeps its mode."""
         self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
         self.folder.mkdir(mode=0o700, exist_ok=True)
         if os.name != "posix":

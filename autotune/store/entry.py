@@ -32,7 +32,7 @@ class Key:
 
 def flatten(parts: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """A key's parts by dotted name, as text short enough to show."""
-    flat = {}
+    flat: dict[str, str] = {}
     for name, value in parts.items():
         if isinstance(value, Mapping):
             flat |= flatten(value, f"{prefix}{name}.")

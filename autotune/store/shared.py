@@ -60,9 +60,7 @@ class SharedTier:
             said = str(error)
             for private in self._private:
                 said = said.replace(private, "***") if private and len(private) > 3 else said
-            self._warn_once(
-                f"cannot be {'read' if kind == 'read' else 'written'} ({first_line(Exception(said))}); going on without it."
-            )
+            self._warn_once(f"fails to {kind} ({first_line(Exception(said))}); going on without it.")
             return None
 
     def get(self, key: str) -> bytes | None:

@@ -111,7 +111,7 @@ def describe(make_tree: Callable[[], Any]) -> tuple[list[Leaf], Split]:
         return [value if isinstance(value, jax.core.Tracer) else 0 for value in values]
 
     jaxpr = jax.make_jaxpr(record)().jaxpr
-    placed = {}  # A tracer does not show where `device_put` sent it.
+    placed: dict[int, Any] = {}  # A tracer does not show where `device_put` sent it.
     for equation in jaxpr.eqns:
         if equation.primitive.name in ("device_put", "sharding_constraint"):
             targets = equation.params.get("devices") or [equation.params["sharding"]]

@@ -29,7 +29,7 @@ def cached_jit(
     out_shardings: Any = None,
     compiler_options: Mapping[str, Any] | None = None,
 ) -> Callable[P, R]:
-    """Like `jax.jit`, but each set of shapes is compiled once across processes, and across a fleet that shares a cache."""
+    """Like `jax.jit`, but each set of shapes is compiled once for all processes that share the cache."""
     options = JitOptions(donate_argnums, static_argnums, in_shardings, out_shardings, compiler_options or {})
     ready: dict[Any, tuple[TracedFunction, jax.stages.Compiled]] = {}
     preparing = threading.Lock()

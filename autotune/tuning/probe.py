@@ -148,7 +148,7 @@ class Prober:
 
         def stored() -> "jax.stages.Compiled | None":
             entry = self._cache.get(key)
-            return entry and executables.from_entry(entry, self.target)
+            return executables.from_entry(entry, self.target) if entry else None
 
         if executable := stored():
             return executable

@@ -51,7 +51,7 @@ class _Family:
 
     def __init__(
         self, fn: Callable[..., Any], make_args: MakeArgs, options: JitOptions, hardware: Hardware, first: int
-    ):
+    ) -> None:
         if not (callable(fn) and callable(make_args)):
             raise AutotuneError("Give a function, then a function from a batch size to its arguments.")
         local_devices()  # Before the user's code can start JAX with plugins that have no hardware.
@@ -110,7 +110,7 @@ def tune(
             f"Nothing fits: {family.name} at batch {step} {needs} and the budget is {format_size(budget)}; "
             "donate or shard its arguments, or give it more memory."
         )
-    if answer.limited_by == "cap" and answer.size > step and answer.required <= (smallest.required or 0):
+    if answer.limited_by == "cap" and answer.size > 8 * step and answer.required <= (smallest.required or 0):
         warn(f"The memory of {family.name} does not grow with the batch, so the answer is the cap; check make_args.")
     program = family.at(answer.size)
 

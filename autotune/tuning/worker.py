@@ -70,10 +70,9 @@ class Worker:
         except (OSError, EOFError, pickle.UnpicklingError) as error:
             status = self._process.wait()
             self._log.seek(0)
-            last = [line for line in self._log.read().decode(errors="replace").splitlines() if line.strip()][-1:]
+            last = self._log.read().decode(errors="replace").strip().rpartition("\n")[2][:200] or "no message"
             raise AutotuneError(
-                f"The compiler for {self._target.name} ended with status {status} ({''.join(last)[:200] or 'no message'}); "
-                "--verbose shows its output."
+                f"The compiler for {self._target.name} ended with status {status} ({last}); --verbose shows its output."
             ) from error
         if isinstance(reply, str):
             raise AutotuneError(reply)
