@@ -21,7 +21,9 @@ STEPS = 20
 # One token, shorter and longer than the windows, across LongRoPE's switch, and over several prefill tiles.
 PROMPTS = [np.random.RandomState(length).randint(3, VOCABULARY, length).tolist() for length in (5, 300, 1, 23, 40)]
 CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789 .,:!?\n<>|[]{}()+-*/=_'#@"
-TEMPLATE = "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"
+)
 SMALL = {"max_input_length": 24, "max_output_length": 12, "memory": "64MiB"}
 SMALL_FLAGS = ["--max-input-length", "24", "--max-output-length", "12", "--memory", "64MiB"]
 
@@ -52,7 +54,11 @@ def write_checkpoint(folder, name="llama", **changes):
         "decoder": {"type": "Fuse"},
         "model": {"type": "BPE", "vocab": vocabulary, "merges": [], "unk_token": "<unk>"},
     }
-    files = {"config": stored["config"] | changes, "tokenizer": tokenizer, "tokenizer_config": {"chat_template": TEMPLATE}}
+    files = {
+        "config": stored["config"] | changes,
+        "tokenizer": tokenizer,
+        "tokenizer_config": {"chat_template": TEMPLATE},
+    }
     for file, document in files.items():
         (folder / f"{file}.json").write_text(json.dumps(document))
     save_file(random_tensors(stored["shapes"]), folder / "model.safetensors")

@@ -36,8 +36,14 @@ FACTORS = {"short_factor": [1 + n / 10 for n in range(6)], "long_factor": [1.0 +
 VISION = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1, "image_size": 28}
 
 CASES = {
-    "llama": {"model_type": "llama", "tie_word_embeddings": True, "rope_theta": 5e5, "rope_scaling": LLAMA_3 | ORIGINAL},
-    "llama_biased": {"model_type": "llama", "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True} | LINEAR,
+    "llama": {
+        "model_type": "llama",
+        "tie_word_embeddings": True,
+        "rope_theta": 5e5,
+        "rope_scaling": LLAMA_3 | ORIGINAL,
+    },
+    "llama_biased": {"model_type": "llama", "num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True}
+    | LINEAR,
     "mistral": {"model_type": "mistral", "sliding_window": 8},
     "mixtral": {"model_type": "mixtral"} | MIXTURE,
     "qwen2": {"model_type": "qwen2", "use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
@@ -45,7 +51,8 @@ CASES = {
     "qwen3_moe": {"model_type": "qwen3_moe", "num_experts": 12, "moe_intermediate_size": 64, "mlp_only_layers": [0]},
     "gemma2": {"model_type": "gemma2", "attn_logit_softcapping": 2.0} | GEMMA,
     "gemma3": {"model_type": "gemma3_text", "sliding_window_pattern": 2} | GEMMA | LINEAR,
-    "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope"} | FACTORS} | ORIGINAL,
+    "phi3": {"model_type": "phi3", "partial_rotary_factor": 0.75, "rope_scaling": {"type": "longrope"} | FACTORS}
+    | ORIGINAL,
     "gpt_oss": {"model_type": "gpt_oss", "sliding_window": 8, "swiglu_limit": 1.5} | MIXTURE,
 }
 

@@ -1,0 +1,110 @@
+import json
+import shutil
+import subprocess
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+
+import autotune
+from autotune import AutotuneError
+from autotune.checkpoints.gguf_tokenizer import gguf_tokenizer
+from autotune.checkpoints.locate import locate
+from autotune.lm.settings import Settings
+from tests.gguf_writer import write_gguf
+from tests.support import DATA, SMOLLM, write_checkpoint
+
+CASES = json.loads((DATA / "smollm2-135m-greedy.json").read_text(encoding="utf-8"))["cases"]
+OPTIONS = {"max_input_length": 320, "max_output_length": 24, "dtype": "float32", "batch_size": 3}
+LLAMA_31 = {
+    "rope_type": "llama3",
+    "factor": 8,
+    "low_freq_factor": 1,
+    "high_freq_factor": 4,
+    "original_max_position_embeddings": 8192,
+}
+
+
+def frequencies(model):
+    return np.array(locate(model).config.architecture.layers[0].rope.frequencies)
+
+
+@pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
+def test_a_gguf_in_parts_is_the_same_model_as_its_safetensors(name, tmp_path):
+    plain = {"rope_scaling": None, "use_sliding_window": False}
+    folder = write_checkpoint(tmp_path / name, name, **plain | ({"rope_scaling": LLAMA_31} if name == "llama" else {}))
+
+    def extra(writer):
+        if name == "llama":
+            divisors = frequencies(write_checkpoint(tmp_path / "plain", **plain)) / frequencies(folder)
+            writer.add_tensor("rope_freqs.weight", divisors.astype("float32"))
+        writer.add_key_length(128 if name == "qwen3" else 16)
+        if name == "mistral":
+            writer.add_sliding_window(8)
+
+    write_gguf(folder, tmp_path / "m.gguf", extra=extra, split_max_tensors=14)
+    first, second = sorted(tmp_path.glob("*.gguf"))
+    ours, theirs = autotune.load(first)._decoder, autotune.load(folder)._decoder
+    assert ours.plan.architecture.layers == theirs.plan.architecture.layers
+    for mine, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+        np.testing.assert_array_equal(mine, expected)
+    with pytest.raises(AutotuneError, match="give the first"):
+        locate(second)
+    second.unlink()
+    with pytest.raises(AutotuneError, match="Part 2 of 2"):
+        locate(first)
+
+
+def test_the_header_is_enough_to_size_and_damage_is_named(tiny, tmp_path):
+    whole, path = write_gguf(tiny, tmp_path / "m.gguf").read_bytes(), tmp_path / "cut.GGUF"
+    path.write_bytes(whole[:8000])
+    assert "F32" in locate(path).config.notes[0]
+    with pytest.raises(AutotuneError, match="truncated"):
+        autotune.load(path)
+    for damaged in (b"", b"GGML" + whole[4:], whole[:30], whole[:700], whole[:8] + b"\xff" * 16 + whole[24:]):
+        path.write_bytes(damaged)
+        with pytest.raises(AutotuneError, match="not a whole GGUF"):
+            locate(path)
+    with pytest.raises(AutotuneError, match="no tensors"):
+        locate(write_gguf(tiny, path, tensors=False))
+    with pytest.raises(AutotuneError, match="expert_count"):
+        locate(write_gguf(tiny, path, extra=lambda writer: writer.add_expert_count(8)))
+    with pytest.raises(AutotuneError, match=r"tokenizer\.ggml\.pre = 'other'"):
+        locate(write_gguf(tiny, path, pre="other")).tokenizer()
+
+
+def test_a_sentencepiece_vocabulary_merges_by_score_and_falls_back_to_bytes():
+    pieces = ["<unk>", "<s>", "</s>", "▁", "a", "b", "▁a", "ab", "▁b", *(f"<0x{byte:02X}>" for byte in range(256))]
+    stored = {"model": "llama", "tokens": pieces, "token_type": [2, 3, 3, *[1] * 6, *[6] * 256], "bos_token_id": 1}
+    stored["scores"] = [0] * 6 + [-2, -1, -3] + [0] * 256
+    tokenizer = gguf_tokenizer(Settings({f"tokenizer.ggml.{key}": value for key, value in stored.items()}, "x"))
+    assert [pieces[token] for token in tokenizer.encode("ab bé")] == ["<s>", "▁", "ab", "▁b", "<0xC3>", "<0xA9>"]
+    assert tokenizer.decode([8, 9 + 0xC3, 9 + 0xA9], after=[1, 6]) == " bé"
+
+
+@pytest.fixture(scope="module")
+def smollm(tmp_path_factory):
+    files = [
+        hf_hub_download(SMOLLM, f)
+        for f in ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+    ]
+    path = write_gguf(Path(files[0]).parent, tmp_path_factory.mktemp("gguf") / "smollm.gguf")
+    yield path
+    shutil.rmtree(path.parent)
+
+
+def test_smollm_as_f32_gives_the_reference_tokens_from_the_file_alone(smollm):
+    results = autotune.generate(smollm, [case["request"] for case in CASES], **OPTIONS)
+    assert [(each.token_ids, each.text) for each in results] == [(case["token_ids"], case["text"]) for case in CASES]
+
+
+@pytest.mark.skipif(not shutil.which("llama-quantize"), reason="llama.cpp's tools are not on PATH")
+@pytest.mark.parametrize("kind", ["Q8_0", "Q4_K_M"])
+def test_smollm_quantized_and_split_by_llama_cpp_runs(kind, smollm, tmp_path):
+    subprocess.run(["llama-quantize", smollm, tmp_path / "q.gguf", kind], check=True, capture_output=True)
+    split = ["llama-gguf-split", "--split-max-tensors", "140", tmp_path / "q.gguf", tmp_path / "part"]
+    subprocess.run(split, check=True, capture_output=True)
+    results = list(autotune.generate(tmp_path / "part-00001-of-00002.gguf", [CASES[0]["request"]] * 3, **OPTIONS))
+    assert results[0].text.startswith("The capital of France is Paris")

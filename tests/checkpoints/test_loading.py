@@ -1,0 +1,133 @@
+import json
+import shutil
+
+import jax
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import autotune
+from autotune import AutotuneError
+from autotune.checkpoints import export as exporting
+from autotune.checkpoints.chat import render_chat
+from autotune.checkpoints.quantize import quantize
+from autotune.lm.linear import Linear
+from tests.support import DATA, PROMPTS, VOCABULARY, logits_of, write_checkpoint
+
+
+def bits(model):
+    return [(leaf.dtype, leaf.shape, np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(model._decoder)]
+
+
+@pytest.mark.parametrize("weights", [None, "int8", "int4"])
+@pytest.mark.parametrize("name", ["llama_biased", "phi3", "mixtral", "gpt_oss", "gemma3"])
+def test_an_export_loads_back_bit_for_bit_also_in_shards(name, weights, tmp_path, monkeypatch):
+    monkeypatch.setattr(exporting, "SHARD_BYTES", 40_000)
+    model = autotune.load(write_checkpoint(tmp_path / "in", name), dtype="bfloat16", weights=weights, tp=2)
+    out = autotune.export(model, tmp_path / "out")
+    assert len(list(out.glob("model-*-of-*.safetensors"))) > 1
+    again = autotune.load(out, tp=2)
+    assert bits(again) == bits(model)
+    chat = [{"role": "user", "content": "hello there"}]
+    assert again._checkpoint.tokenizer().encode_chat(chat) == model._checkpoint.tokenizer().encode_chat(chat)
+    with pytest.raises(AutotuneError, match="already holds"):
+        autotune.export(model, out)
+
+
+@pytest.mark.parametrize(("weights", "steps"), [("int8", 254), ("int4", 7.99)])
+def test_quantized_weights_are_within_a_step(weights, steps):
+    rng = np.random.default_rng(0)
+    for columns in (2, 24, 32, 96):
+        matrix = (rng.standard_normal((5, columns)) * 10.0 ** rng.integers(-4, 3, (5, 1))).astype("float32")
+        matrix[0] = 0
+        restored = np.asarray(Linear(*quantize(matrix, weights, "float32"), None)(np.eye(columns, dtype="float32"))).T
+        assert (np.abs(restored - matrix) <= 1.001 * np.abs(matrix).max(-1, keepdims=True) / steps).all()
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "most"),
+    [
+        ("gpt_oss", {"weights": "int8", "tp": 2}, 0.05),
+        ("mistral", {"weights": "int4"}, 0.5),
+        ("gemma2", {"kv_dtype": "int8"}, 0.02),
+        ("qwen2", {"dtype": "bfloat16"}, 0.05),
+        ("llama", {"dtype": "float16"}, 0.01),
+    ],
+)
+def test_smaller_formats_move_the_logits_a_little(name, options, most, tmp_path):
+    lengths = {"max_input_length": 300, "max_output_length": 1, "top_logits": VOCABULARY}
+    found = np.stack(
+        [
+            logits_of(each)[0]
+            for each in autotune.generate(write_checkpoint(tmp_path, name), PROMPTS, **lengths, **options)
+        ]
+    )
+    expected = np.load(DATA / "families" / f"{name}.npy")[:, 0]
+    assert 1e-5 < np.linalg.norm(found - expected) / np.linalg.norm(expected) < most
+
+
+def test_weights_lie_in_their_shards(tiny):
+    decoder = autotune.load(tiny, tp=4)._decoder
+    for array, shape in ((decoder.embedding, (16, 64)), (decoder.layers[0].down.weight, (64, 32))):
+        assert [shard.data.shape for shard in array.addressable_shards] == [shape] * 4
+
+
+def test_a_vocabulary_that_does_not_divide_is_padded_and_never_chosen(tmp_path):
+    folder = write_checkpoint(tmp_path, vocab_size=61)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        tensors | {"model.embed_tokens.weight": tensors["model.embed_tokens.weight"][:61]}, folder / "model.safetensors"
+    )
+    options = {"max_input_length": 4, "max_output_length": 4, "top_logits": 61}
+    one, two = (next(autotune.generate(folder, [[60, 3, 31]], tp=tp, **options)) for tp in (1, 2))
+    np.testing.assert_allclose(logits_of(one), logits_of(two), atol=1e-5)
+
+
+def edit_tensors(change):
+    return lambda folder: save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def index(shard):
+    def damage(folder):
+        (folder / "model.safetensors").unlink()
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": {"x": shard}}))
+
+    return damage
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("damage", "said"),
+    [
+        (lambda f: (f / "model.safetensors").write_bytes((f / "model.safetensors").read_bytes()[:-9]), "truncated"),
+        (
+            lambda f: (f / "model.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"),
+            "git lfs pull",
+        ),
+        (lambda f: (f / "model.safetensors").unlink(), "no model.safetensors"),
+        (edit_tensors(lambda t: t | {NORM: t[NORM][:5]}), rf"{NORM} has shape \[5\], not \[64\]"),
+        (edit_tensors(lambda t: {k: v for k, v in t.items() if k != NORM}), f"{NORM} is missing"),
+        (edit_tensors(lambda t: t | {NORM: t[NORM].astype("int8")}), "stored as I8"),
+        (edit_tensors(lambda t: t | {"model.layers.2.input_layernorm.weight": t[NORM]}), "no place for"),
+        (index("model-00002-of-00002.safetensors"), "missing shard"),
+        (index("../elsewhere.safetensors"), "beside the index"),
+        (
+            lambda f: write_checkpoint(f, quantization_config={"quant_method": "fp8"}),
+            "FP8, which can be sized but not run",
+        ),
+    ],
+)
+def test_a_damaged_checkpoint_is_refused_by_name(damage, said, tiny, tmp_path):
+    damage(folder := shutil.copytree(tiny, tmp_path / "model"))
+    with pytest.raises(AutotuneError, match=said):
+        autotune.load(folder, dtype="float32")
+
+
+def test_chat_templates_run_in_a_sandbox():
+    template = "{{ bos_token }}{% generation %}{{ messages | tojson }}{% endgeneration %}"
+    assert render_chat(template, [{"a": "<é>"}], {"bos_token": "^"}) == '^[{"a": "<é>"}]'
+    for refused in ("{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ raise_exception('no') }}", "{% if"):
+        with pytest.raises(AutotuneError, match="chat template"):
+            render_chat(refused, [], {})

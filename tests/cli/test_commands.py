@@ -1,0 +1,99 @@
+import json
+import os
+import pty
+
+import pytest
+
+from tests.support import ROOT, SMALL_FLAGS, assert_refused, command, python, start, write_checkpoint
+
+
+@pytest.mark.parametrize(
+    ("line", "said"),
+    [
+        ("estimate lama-3.1-8b", "did you mean llama-3.1-8b"),
+        ("estimate ./nowhere/config.json", "no file or folder"),
+        ("estimate --memory 8", "did you mean 8GiB?"),
+        ("estimate --memory lots", "not a size"),
+        ("estimate --headroom 150%", "--headroom"),
+        ("estimate --max-input-length 0", "--max-input-length must be"),
+        ("estimate --max-output-length -5", "--max-output-length must be"),
+        ("estimate --max-input-length 8000", "8192 in the context"),
+        ("estimate --top-logits -1", "--top-logits"),
+        ("estimate --dtype int8", "--weights int8"),
+        ("estimate --dtype float23", "float32"),
+        ("estimate --kv-dtype fp8", "--kv-dtype"),
+        ("estimate --device h10", "did you mean h100"),
+        ("estimate --tp 2", "use 1, 3 or auto"),
+        ("estimate --tp 0", "--tp"),
+        ("estimate --max-batch-size 4 --multiple-of 8", "No multiple of 8"),
+        ("estimate --batch-size 4", "--solve context"),
+        ("estimate --goal throughput --device h100", "only describes"),
+        ("estimate --function nowhere:factory", "Cannot import nowhere"),
+        ("estimate --function json:lods", "did you mean loads"),
+        ("estimate --function os:getcwd", "must return (fn, make_args)"),
+        ("estimate --function json:loads", "fails with TypeError"),
+        ("estimate --function a:b --dtype float32", "--dtype does not apply"),
+        ("measure smollm2-135m --batch-size 0", "--batch-size must be"),
+        ("verify --device h100", "only describes"),
+        ("devices --export card.json", "machine with the card"),
+        ("sweep --plot sweep.docx", ".png"),
+        (f"run smollm2-135m {ROOT}/examples/prompts.jsonl -o no/folder/out", "folder that exists"),
+        (f"run smollm2-135m {ROOT}/examples/prompts.jsonl -o out --device h100", "only describes"),
+    ],
+    ids=lambda value: value[:40],
+)
+def test_bad_input_gets_one_sentence_and_exit_2(line, said, invoke, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    done = invoke(*line.split())
+    assert_refused(done, 2, said)
+    assert (done.stdout, list(tmp_path.iterdir())) == ("", [])
+
+
+def test_nothing_fits_is_exit_1_and_json_stays_one_object(tiny, invoke):
+    done = invoke("estimate", tiny, *SMALL_FLAGS, "--memory", "100KiB", "--json")
+    assert_refused(done, 1, "Nothing fits")
+    assert "batch 1 needs" in json.loads(done.stdout)["error"]
+
+
+def test_a_pipe_gets_plain_text_and_a_name_is_not_markup(tmp_path):
+    model = write_checkpoint(tmp_path / "[bold]:smile:")
+    done = command("estimate", model, *SMALL_FLAGS, "--max-batch-size", 4)
+    for phrase in (
+        str(model),
+        "24 + 12 tokens",
+        "Batch size: 4",
+        "cap",
+        "weights",
+        "KV cache",
+        "other",
+        "free",
+        "--memory",
+    ):
+        assert phrase in done.stdout
+    assert "\x1b" not in done.stdout + done.stderr
+
+
+def test_a_terminal_gets_live_progress_with_the_bracket(tiny):
+    ours, theirs = pty.openpty()
+    env, shown = {"TERM": "xterm", "NO_COLOR": None, "COLUMNS": 120}, b""
+    with start("-m", "autotune", "estimate", tiny, *SMALL_FLAGS, "--no-cache", stdout=theirs, stderr=theirs, env=env):
+        while b"Compiles:" not in shown and b"error" not in shown:
+            shown += os.read(ours, 4096)
+    os.close(ours)
+    os.close(theirs)
+    assert b"too large" in shown and "█" in shown.decode()
+
+
+def test_devices_models_and_measure(tiny, invoke):
+    shown = invoke("devices").stdout
+    assert all(phrase in shown for phrase in ("host memory", "headroom", "rtx-pro-6000", "tpu-v6e"))
+    assert "XLA_CLIENT_MEM_FRACTION=0.95 would raise" in invoke("devices", "--device", "h200").stdout
+    assert "llama-3-70b" in invoke("models").stdout
+    measured = invoke("measure", tiny, "--batch-size", 4, *SMALL_FLAGS, "--buffers", 30).stdout
+    assert "2 × f32[4,2,36,16] argument kv_cache[*].keys" in " ".join(measured.split())
+
+
+def test_the_checkouts_own_script_sizes_a_catalog_model_with_no_network(tmp_path):
+    flags = ["--memory", "1GiB", "--max-batch-size", 1, "--dtype", "f32", "--json"]
+    done = python(ROOT / "cli.py", "estimate", *flags, cwd=tmp_path, env={"HF_HUB_OFFLINE": 1, "HF_HOME": tmp_path})
+    assert json.loads(done.stdout)["model"] == "smollm2-135m"

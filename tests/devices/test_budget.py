@@ -1,0 +1,149 @@
+"""Budgets. Only the absent hardware's readings are made up."""
+
+import itertools
+import os
+import uuid
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+from jaxlib import xla_client
+
+from autotune import AutotuneError, AutotuneWarning
+from autotune.devices import allocator, cgroup, nvml
+from autotune.devices.allocator import ALLOCATOR, FRACTION, OLD_FRACTION, PREALLOCATE, UNIFIED, read_flags
+from autotune.devices.budget import cpu_budget, gpu_budget, tpu_budget
+from autotune.devices.nvml import CardMemory
+from autotune.devices.resolve import Hardware
+from autotune.sizes import GIB
+
+H100 = 84942979072
+
+
+def test_flags_are_read_as_jaxlib_reads_them(monkeypatch):
+    choices = {
+        ALLOCATOR: [None, "", "BFC", "default", "platform", "cuda_async", "Vmm", "address", "cuda_malloc_async"],
+        FRACTION: [None, "", ".5", "90%"],
+        OLD_FRACTION: [None, "0.25"],
+        PREALLOCATE: [None, "false", "False", "0", "FALSE", "no", "off", "true"],
+    }
+    for values in itertools.product(*choices.values()):
+        for name, value in zip(choices, values, strict=True):
+            monkeypatch.delenv(name, raising=False) if value is None else monkeypatch.setenv(name, value)
+        try:
+            theirs = xla_client.generate_pjrt_gpu_plugin_options()
+        except ValueError:
+            with pytest.raises(AutotuneError):
+                read_flags()
+        else:
+            ours = read_flags()
+            expected = theirs["allocator"].replace("default", "bfc"), theirs.get("memory_fraction")
+            assert (ours.allocator, ours.fraction, ours.preallocate) == (*expected, theirs.get("preallocate", True))
+
+
+@pytest.mark.parametrize(
+    ("flags", "stats", "free", "own", "expected"),
+    [
+        ({}, {"bytes_limit": 60}, 79, None, 60),
+        ({}, {"bytes_limit": 80, "pool_bytes": 60, "bytes_in_use": 10}, 19, None, 50),  # A pool that may grow.
+        ({FRACTION: "0.9"}, {"bytes_limit": 72, "pool_bytes": 72, "bytes_in_use": 16}, 7, None, 56),
+        ({FRACTION: "0.9"}, {"bytes_limit": 72, "pool_bytes": 40, "bytes_in_use": 16}, 2, None, 26),  # Shared.
+        ({PREALLOCATE: "false"}, {"bytes_limit": 60, "pool_bytes": 8, "bytes_in_use": 5}, 30, None, 33),
+        ({UNIFIED: "true", FRACTION: "2"}, {"bytes_limit": 160}, 79, None, 160),
+        ({UNIFIED: "1"}, {"bytes_limit": 80}, 79, None, 80),
+        ({ALLOCATOR: "cuda_async"}, {"bytes_limit": 60, "bytes_in_use": 10}, 19, 61, 69),
+        ({ALLOCATOR: "cuda_async"}, {"bytes_limit": 60, "bytes_in_use": 10}, 19, None, 19),
+        ({ALLOCATOR: "cuda_async", PREALLOCATE: "0"}, {"bytes_limit": 0, "bytes_in_use": 10}, 69, 11, 69),
+        ({ALLOCATOR: "platform"}, {}, 50, None, 50),
+        ({ALLOCATOR: "address"}, {}, 50, None, 50),
+        ({ALLOCATOR: "vmm", FRACTION: "0.5"}, {}, 70, None, 36),
+        ({ALLOCATOR: "vmm"}, {}, 20, None, 20),
+    ],
+)
+def test_each_allocator_on_an_80_gib_card(flags, stats, free, own, expected, monkeypatch):
+    monkeypatch.setattr(allocator, "jaxlib_version", lambda: (0, 12))
+    card, stats = CardMemory(80 * GIB, free * GIB, own and own * GIB), {key: n * GIB for key, n in stats.items()}
+    assert gpu_budget(read_flags(flags), stats, card, 0 if stats else 4 * GIB).bytes == expected * GIB
+
+
+def test_without_nvml_the_limit_is_used_with_a_warning_or_memory_is_asked_for():
+    with pytest.warns(AutotuneWarning, match="other processes"):
+        assert gpu_budget(read_flags({FRACTION: "0.5"}), {"bytes_limit": 400, "bytes_in_use": 30}, None, 0).bytes == 370
+    with pytest.raises(AutotuneError, match="--memory"):
+        gpu_budget(read_flags({ALLOCATOR: "platform"}), {}, None, 0)
+    assert nvml.card_memory(10**6) is None
+
+
+def test_nvml_is_asked_for_the_card_that_cuda_means(monkeypatch):
+    card = uuid.UUID(int=7)
+
+    def by_uuid(name):
+        if name != f"MIG-{card}":
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_FOUND)
+
+    processes = [SimpleNamespace(pid=-1, usedGpuMemory=5), SimpleNamespace(pid=os.getpid(), usedGpuMemory=3)]
+    monkeypatch.setattr(nvml, "_uuid", lambda ordinal: card)
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlShutdown", lambda: None)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetHandleByUUID", by_uuid)
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetMemoryInfo", lambda *_: SimpleNamespace(total=81, reserved=1, free=72))
+    monkeypatch.setattr(pynvml, "nvmlDeviceGetComputeRunningProcesses", lambda _: processes)
+    assert nvml.card_memory(0) == CardMemory(80, 72, 3)
+
+
+def test_a_tpu_goes_by_its_statistics():
+    assert tpu_budget({"bytes_limit": 100, "bytes_in_use": 30}).bytes == 70
+    with pytest.raises(AutotuneError, match="--memory"):
+        tpu_budget({})
+
+
+@pytest.mark.parametrize(
+    ("line", "mount", "names", "unlimited"),
+    [
+        ("0::/a/b", "", ("memory.max", "memory.current", "inactive_file"), "max"),
+        ("4:memory:/a/b", "memory", ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"), 2**63),
+    ],
+)
+def test_the_tightest_cgroup_above_us_limits_the_cpu(line, mount, names, unlimited, tmp_path, monkeypatch):
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text(f"3:cpu:/other\n{line}\n")
+    for group, limit in (("", 9000), ("a", 5000), ("a/b", unlimited)):
+        (folder := tmp_path / "sys/fs/cgroup" / mount / group).mkdir(parents=True, exist_ok=True)
+        for file, text in ((names[0], limit), (names[1], 1500), ("memory.stat", f"anon 1\n{names[2]} 500")):
+            (folder / file).write_text(f"{text}\n")
+    assert (found := cgroup.tightest_limit(tmp_path)) == (5000, 1000)
+    monkeypatch.setattr(cgroup, "tightest_limit", lambda: found)
+    assert (cpu_budget().bytes, cpu_budget(4).bytes) == (4000, 1000)
+
+
+def budget(*args):
+    hardware = Hardware(*args)
+    return hardware.budget(hardware.target(to_compile=False))
+
+
+def test_a_named_device_follows_the_flags(monkeypatch):
+    assert budget("H100", None, 0).bytes == int(0.75 * H100)
+    assert budget("h100").bytes == pytest.approx(0.75 * 0.97 * H100)
+    assert FRACTION in budget("h100").hint
+    assert budget("h100", "8GiB").bytes == 8 * GIB
+    with pytest.warns(AutotuneWarning, match="above the 59.33 GiB"):
+        assert budget("h100", "70GiB").bytes == 70 * GIB
+    monkeypatch.setenv(OLD_FRACTION, "0.95")
+    assert (budget("h100", None, "1GiB").bytes, budget("h100").hint) == (int(0.95 * H100) - GIB, None)
+    monkeypatch.delenv(OLD_FRACTION)
+    monkeypatch.setenv(ALLOCATOR, "platform")
+    assert budget("h100", None, 0).bytes == H100 - GIB
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "said"),
+    [
+        (PREALLOCATE, "off", "leaves preallocation on"),
+        ("TF_GPU_ALLOCATOR", "x", "does not read"),
+        (FRACTION, "90", "whole"),
+    ],
+)
+def test_a_flag_that_does_not_mean_what_it_seems_to_is_warned_of(name, value, said, monkeypatch):
+    monkeypatch.setenv(name, value)
+    with pytest.warns(AutotuneWarning, match=said):
+        assert budget("h100").bytes < H100

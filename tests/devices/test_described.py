@@ -1,0 +1,157 @@
+"""The real GPU and TPU compilers, with no device, on shortened models."""
+
+import json
+import os
+from dataclasses import replace
+
+import jax
+import jax.numpy as jnp
+import pytest
+from jax.sharding import AbstractMesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import autotune
+from autotune import AutotuneError, NothingFitsError
+from autotune.checkpoints.catalog import catalog_entry
+from autotune.devices import target
+from autotune.devices.description import read_dumped_description, write_description
+from autotune.devices.named import NAMED, Gpu
+from autotune.devices.resolve import Hardware
+from autotune.tuning import worker
+from tests.support import command, python
+
+gpu, tpu = pytest.mark.compiler("gpu"), pytest.mark.compiler("tpu")
+
+
+def shortened(name, folder, layers=2):
+    (folder / "config.json").write_text(json.dumps({**catalog_entry(name)[1].document, "num_hidden_layers": layers}))
+    return folder
+
+
+def product(x):
+    return jnp.tanh(x @ x.T).sum()
+
+
+def rows(batch, **options):
+    return jax.ShapeDtypeStruct((batch, 1024), "float32", **options)
+
+
+@pytest.mark.parametrize(("device", "extra"), [("h100", "gpu-compiler"), ("tpu-v5e", "tpu")])
+def test_without_the_compiler_the_install_command_is_named(device, extra, monkeypatch):
+    monkeypatch.setattr(target, "installed_version", lambda package: None)
+    with pytest.raises(AutotuneError, match=rf"pip install 'jax-autotune\[{extra}\]'"):
+        autotune.estimate(device=device)
+
+
+def test_the_compilers_process_never_asks_for_cloud_metadata(monkeypatch):
+    monkeypatch.setenv("TPU_SKIP_MDS_QUERY", "0")
+    assert worker._environment()["TPU_SKIP_MDS_QUERY"] == "1"
+
+
+@gpu
+def test_an_h100_estimate_is_near_the_ceiling_and_quiet(tmp_path, empty_cache):
+    model = shortened("llama-3.1-8b", tmp_path, 8)
+    done = command("estimate", model, "--device", "H100", "--json", env={"JAX_PLATFORMS": None})
+    found = json.loads(done.stdout)
+    assert all(line.startswith("Compiling") for line in done.stderr.splitlines())
+    assert found["required_bytes"] <= found["budget_bytes"] < found["next_required_bytes"]
+    assert found["breakdown"]["kv_cache"] > 0.97 * (found["budget_bytes"] - found["breakdown"]["weights"])
+    assert (found["compiles"] <= 5, found["device_present"]) == (True, False)
+    assert autotune.estimate(model, device="h100").compiles == 0
+
+
+@gpu
+def test_an_installed_plugin_with_no_card_prints_nothing():
+    done = command("estimate", "--memory", "1GiB", "--max-batch-size", 1, "--dtype", "f32", env={"JAX_PLATFORMS": None})
+    assert done.returncode == 0
+    assert all(line.startswith("Compiling") for line in done.stderr.splitlines())
+
+
+@gpu
+@pytest.mark.parametrize("name", [name for name, device in NAMED.items() if isinstance(device, Gpu)])
+def test_every_named_gpu_compiles(name):
+    measured = autotune.measure_function(product, rows, batch_size=8192, device=name)
+    assert measured.buffers[0].shape == "f32[8192,8192]"
+
+
+@tpu
+@pytest.mark.parametrize("name", [name for name, device in NAMED.items() if not isinstance(device, Gpu)])
+def test_a_tpus_memory_is_what_its_compiler_says_when_it_refuses(name):
+    def arguments(_):
+        return [rows(2**20)] * 30
+
+    with pytest.raises(NothingFitsError, match="RESOURCE_EXHAUSTED") as refusal:
+        autotune.measure_function(lambda *all: [each + 1 for each in all], arguments, batch_size=1, device=name)
+    stated = [f"{NAMED[name].memory / 2**30 + above:.2f}G" for above in (0.01, 0.02)]
+    assert any(figure in str(refusal.value) for figure in stated)
+
+
+@pytest.mark.parametrize("device", [pytest.param("h100", marks=gpu), pytest.param("tpu-v5p", marks=tpu)])
+def test_a_sharded_function_is_sized_without_disturbing_this_process(device):
+    sharding, before = NamedSharding(AbstractMesh((4,), ("data",)), P("data")), (dict(os.environ), jax.devices())
+
+    def step(x, key):
+        return x + jax.random.normal(key, ())
+
+    def arguments(batch):
+        return rows(batch, sharding=sharding), jax.random.key(0)
+
+    tuned = autotune.tune(step, arguments, device=device, memory="64MiB", multiple_of=4096, donate_argnums=0)
+    assert (tuned.batch_size, tuned.device_count) == (15 * 4096, 4)
+    assert (dict(os.environ), jax.devices()) == before
+    with pytest.raises(AutotuneError, match="only described"):
+        tuned.compiled(jnp.zeros((tuned.batch_size, 1024)), jax.random.key(0))
+
+
+@pytest.mark.parametrize(
+    ("device", "name"),
+    [pytest.param("h100", "llama-3-70b", marks=gpu), pytest.param("tpu-v5p", "llama-3.2-1b", marks=tpu)],
+)
+def test_tensor_parallel_figures_are_per_device_and_the_cache_is_not_copied(device, name, tmp_path):
+    measured = autotune.measure(shortened(name, tmp_path), batch_size=2048, device=device, tp=4)
+    assert measured.breakdown["weights"] == pytest.approx(2 * measured.parameter_count / 4, rel=1e-3)
+    assert measured.breakdown["other"] < measured.breakdown["kv_cache"] / 2
+    assert measured.buffers[0].name.startswith("kv_cache[*]")
+    assert any(buffer.kind == "temporary" and buffer.name for buffer in measured.buffers)
+
+
+@gpu
+def test_tp_auto_takes_the_fewest_devices(tmp_path):
+    model = shortened("llama-3-70b", tmp_path)
+    assert autotune.estimate(model, device="h100", tp="auto", memory="3GiB", max_batch_size=2).device_count == 4
+
+
+@gpu
+def test_quantization_leaves_no_full_size_copy(tmp_path):
+    model = shortened("llama-3.1-8b", tmp_path, 8)
+    found = autotune.measure(model, batch_size=64, device="h100", weights="int4", kv_dtype="int8").breakdown
+    layer, cache = 2 * 218_112_000, 64 * 2048 * 8 * 4096
+    assert found["weights"] < 2 * 2 * 128256 * 4096 + 8 * layer * 0.29
+    assert found["kv_cache"] < 0.51 * cache
+    assert found["other"] < layer + cache / 8
+
+
+@gpu
+def test_an_exported_description_gives_the_named_devices_figures(tmp_path):
+    options = {"xla_dump_to": str(tmp_path / "dump")}
+    named = autotune.measure_function(product, rows, batch_size=512, device="a6000")
+    autotune.tune(product, rows, device="a6000", max_batch_size=1, compiler_options=options)
+    write_description(
+        read_dumped_description(tmp_path / "dump", "Our card", NAMED["a6000"].memory), tmp_path / "card.json"
+    )
+    exported = autotune.measure_function(product, rows, batch_size=512, device=tmp_path / "card.json")
+    assert replace(exported, device="a6000", compiles=0) == replace(named, compiles=0)
+
+
+@pytest.mark.parametrize(
+    ("text", "said"), [("{}", "not a device description"), ('{"version": 2}', "newer"), ("[", "JSON")]
+)
+def test_a_bad_description_is_refused(text, said, tmp_path):
+    (tmp_path / "card.json").write_text(text)
+    with pytest.raises(AutotuneError, match=said):
+        Hardware(tmp_path / "card.json").target()
+
+
+def test_importing_changes_nothing_and_starts_nothing():
+    script = "import os, sys; e = dict(os.environ); import autotune; autotune.estimate; print(e == os.environ, 'jax' in sys.modules)"
+    assert python("-c", script).stdout.split() == ["True", "False"]

@@ -1,0 +1,170 @@
+import itertools
+import json
+import random
+
+import numpy as np
+import pytest
+from safetensors.numpy import save_file
+
+import autotune
+from autotune import AutotuneError, AutotuneWarning, NothingFitsError
+from autotune.checkpoints.locate import locate
+from autotune.lm.engine import Engine
+from autotune.runner.api import complete, in_order
+from autotune.runner.runner import Batching, Runner
+from autotune.sizing.job import make_job
+from tests.support import DATA, SMALL, SMOLLM, family, python, random_tensors, write_checkpoint
+
+CASES = json.loads((DATA / "smollm2-135m-greedy.json").read_text(encoding="utf-8"))["cases"]
+
+
+def requests(count, longest=24, most=12):
+    rng = random.Random(count)
+    lengths = ((int(longest ** rng.random()), int((most + 1) ** rng.random())) for _ in range(count))
+    return [{"token_ids": [rng.randrange(3, 64) for _ in range(n)], "max_output_length": m} for n, m in lengths]
+
+
+def tokens(model, given, **options):
+    return [each.token_ids for each in autotune.generate(model, given, **SMALL | {"batch_size": 4} | options)]
+
+
+@pytest.mark.parametrize("batch", [1, 3, None])
+def test_smollm_gives_the_reference_tokens_at_any_batch_size(batch):
+    options = {"max_input_length": 320, "max_output_length": 24, "dtype": "float32", "batch_size": batch}
+    results = autotune.generate(SMOLLM, [case["request"] for case in CASES], temperature=0, **options)
+    assert [(each.token_ids, each.text) for each in results] == [(case["token_ids"], case["text"]) for case in CASES]
+
+
+def test_prompts_are_tokenized_as_transformers_does():
+    tokenizer = locate(SMOLLM).tokenizer()
+    for case in CASES:
+        request = case["request"]
+        found = (
+            tokenizer.encode(request["prompt"]) if "prompt" in request else tokenizer.encode_chat(request["messages"])
+        )
+        assert found == case["prompt_token_ids"]
+
+
+@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.95, "seed": 3}], ids=["greedy", "sampled"])
+def test_tokens_depend_on_neither_scheduler_nor_bucket_nor_slot_nor_batch(sampling, tmp_path):
+    job = make_job(write_checkpoint(tmp_path, "gemma2", eos_token_id=9), max_input_length=200, max_output_length=56)
+    given, outputs, runners = requests(150, 200, 56), [], []
+    for batching in (Batching(1, buckets=1), Batching(7, buckets=1, refill=False), Batching(7)):
+        runners.append(Runner(job, batching, sampling))
+        outputs.append([each.token_ids for each in in_order(complete(runners[-1], given))])
+    assert outputs[0] == outputs[1] == outputs[2]
+    assert len(runners[2].buckets) > 1
+    assert sum(bucket.requests for bucket in runners[2].buckets.values()) == 150
+    assert runners[2].generated_tokens == sum(map(len, outputs[2]))
+
+
+def test_draws_follow_the_seed_and_the_request(tiny):
+    given, hot = [f"prompt {number}" for number in range(6)], {"temperature": 2.0}
+    first = tokens(tiny, given, **hot)
+    assert tokens(tiny, given[::-1], **hot) == first[::-1]
+    assert tokens(tiny, given, **hot, seed=1) != first
+    assert len(set(map(tuple, tokens(tiny, ["same"] * 4, **hot)))) == 4
+    assert tokens(tiny, given, **hot, top_k=1) == tokens(tiny, given, **hot, min_p=1) == tokens(tiny, given) != first
+
+
+def test_the_checkpoints_generation_config_gives_the_defaults(tiny, tmp_path):
+    given, folder = ["a", "b", "c", "d"], write_checkpoint(tmp_path)
+    stored = {"do_sample": True, "temperature": 1.5, "top_k": 9, "suppress_tokens": [5], "eos_token_id": [6, 7]}
+    (folder / "generation_config.json").write_text(json.dumps(stored))
+    spelt_out = {"temperature": 1.5, "top_k": 9, "banned_tokens": [5], "stop_tokens": [6, 7]}
+    assert tokens(folder, given) == tokens(tiny, given, **spelt_out) != tokens(tiny, given)
+    (folder / "generation_config.json").write_text('{"temperature": 1.5, "repetition_penalty": 1.1}')
+    with pytest.warns(AutotuneWarning, match="repetition_penalty"):
+        assert tokens(folder, given) == tokens(tiny, given)
+
+
+def test_stop_tokens_end_a_row_and_the_batch_ends_with_its_rows(tiny, monkeypatch):
+    given = ["same"] * 4
+    free = tokens(tiny, given)[0]
+    assert free[0] not in tokens(tiny, given, banned_tokens=free[:1])[0]
+    blocks, step = [], Engine.step
+    monkeypatch.setattr(Engine, "step", lambda *args: blocks.append(step(*args)) or blocks[-1])
+    result = next(autotune.generate(tiny, given, stop_tokens=free[:1], **SMALL))
+    assert (result.token_ids, result.text, result.finish_reason) == (free[:1], "", "stop")
+    assert len(blocks) == 1 and not blocks[0][0].tokens[1:].any()
+
+
+def test_a_bad_request_becomes_an_error_and_the_job_goes_on(tiny):
+    bad = {
+        "too long: 25 tokens": {"id": 7, "prompt": "a" * 25},
+        "empty": "",
+        "must be text": {"prompt": 5},
+        "outside the model's vocabulary": [1, 64],
+        "token id must be": {"token_ids": [1, "2"]},
+        "role and text": {"messages": [{"role": "user"}]},
+        "over the job's 12": {"prompt": "a", "max_output_length": 13},
+        "only text": {"text": "a"},
+        "surrogate": "\ud83d",
+    }
+    with pytest.warns(AutotuneWarning) as warned:
+        results = list(autotune.generate(tiny, ["a" * 24, *bad.values(), np.array([4, 5]), "b", "c"], **SMALL))
+    assert [each.finish_reason for each in results] == ["length", *["error"] * len(bad), *["length"] * 3]
+    assert all(said in result.error for said, result in zip(bad, results[1:], strict=False))
+    assert (len(warned), results[1].id) == (len(bad), 7)
+
+
+def test_an_estimate_leads_to_completions_with_no_further_compile(tiny):
+    found, stages = autotune.estimate(autotune.load(tiny), max_batch_size=4, **SMALL), []
+    results = autotune.generate(found, requests(9), progress=stages.append)
+    assert [each.token_ids for each in results] == tokens(tiny, requests(9))
+    assert {stage.sizes for stage in stages} == {(4,)}
+    with pytest.raises(AutotuneError, match="already fixed dtype"):
+        autotune.generate(found, ["a"], dtype="float16")
+    with pytest.raises(NothingFitsError, match="lower --batch-size"):
+        tokens(tiny, ["a"] * 4, memory="330KiB")
+
+
+def test_an_endless_input_streams(tiny):
+    read = itertools.count()
+    results = autotune.generate(tiny, ([3 + n % 50] for n in read), batch_size=4, **SMALL)
+    assert [each.index for each in itertools.islice(results, 1100)] == list(range(1100))
+    assert next(read) <= 3 * 1024
+
+
+@pytest.mark.parametrize("failing", ["__init__", "step"])
+def test_running_out_of_memory_shrinks_the_batch_and_loses_nothing(failing, tiny, monkeypatch):
+    expected, calls, real = tokens(tiny, requests(20), temperature=1.0), itertools.count(), getattr(Engine, failing)
+
+    def short_of_memory(*args):
+        if next(calls) == (3 if failing == "step" else 0):
+            raise RuntimeError("RESOURCE_EXHAUSTED: Out of memory while trying to allocate 1 bytes.")
+        return real(*args)
+
+    monkeypatch.setattr(Engine, failing, short_of_memory)
+    with pytest.warns(AutotuneWarning, match="goes on at batch 2"):
+        assert tokens(tiny, requests(20), temperature=1.0) == expected
+
+
+def test_an_error_in_the_input_is_not_taken_for_the_devices(tiny):
+    def failing():
+        yield from ["a"] * 1030
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        tokens(tiny, failing())
+
+
+CAPPED = """
+import json, resource, sys, psutil, autotune
+options = dict(max_input_length=8, max_output_length=504, buckets=1, memory="100GiB")
+model, given = autotune.load(sys.argv[1]), [{"token_ids": [3 + n % 60], "max_output_length": 2} for n in range(300)]
+expected = [each.token_ids for each in autotune.generate(model, given[:60], batch_size=4, **options)]
+for batch in (300, 200, 133):
+    autotune.estimate(model, max_batch_size=batch, max_input_length=8, max_output_length=504, memory="100GiB")
+resource.setrlimit(resource.RLIMIT_DATA, (psutil.Process().memory_info().data + 1100 * 2**20,) * 2)
+print(json.dumps([each.token_ids for each in autotune.generate(model, given, **options)] == expected * 5))
+"""
+
+
+def test_recovery_from_a_real_allocation_failure(tmp_path):
+    folder = write_checkpoint(tmp_path, head_dim=320)  # 300 slots need 1.5 GiB of KV cache.
+    wider = {"q_proj": [1280, 64], "k_proj": [640, 64], "v_proj": [640, 64], "o_proj": [64, 1280]}
+    shapes = {name: wider.get(name.split(".")[-2], shape) for name, shape in family("llama")["shapes"].items()}
+    save_file(random_tensors(shapes), folder / "model.safetensors")
+    done = python("-c", CAPPED, folder)
+    assert (done.stdout.strip(), "ran out of memory at batch 300" in done.stderr) == ("true", True), done.stderr

@@ -1,0 +1,244 @@
+import json
+import logging
+import os
+import pickle
+import random
+import signal
+import sqlite3
+import stat
+import time
+from dataclasses import replace
+
+import jax
+import numpy as np
+import pytest
+
+import autotune
+from autotune import AutotuneWarning
+from autotune.devices import settings
+from autotune.devices.resolve import Hardware
+from autotune.sizing.job import make_job
+from autotune.store import admin
+from autotune.store.cache import Cache, local_disk
+from autotune.store.entry import Entry, Key, decode, encode
+from autotune.tuning import probe
+from tests.support import SMALL, SMALL_FLAGS, python, start, wait_for
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def key(number):
+    return Key("executable", {"number": number})
+
+
+def entry(size=100):
+    return Entry("executable", "test", 1.5, {"a": 1}, b"x" * size)
+
+
+def tune_and_run():
+    """Returns how many compiles the search took."""
+    tuned = autotune.tune(lambda x: x * 3, lambda n: np.zeros(n, "float32"), memory="1MiB", max_batch_size=1)
+    assert tuned.compiled(np.ones(1, "float32")) == 3
+    return tuned.compiles
+
+
+def files(folder):
+    return sorted(folder.rglob("*.val"), key=lambda file: file.stat().st_size)
+
+
+def test_any_damage_to_an_entry_is_seen():
+    stored, rng = encode("k", entry()), random.Random(0)
+    assert (decode("k", stored), decode("other", stored)) == (entry(), None)
+    for at in range(len(stored)):
+        assert decode("k", stored[:at]) is None
+        assert decode("k", stored[:at] + bytes([stored[at] ^ rng.randrange(1, 256)]) + stored[at + 1 :]) is None
+
+
+@pytest.mark.parametrize("damage", [lambda data, _: data[:-1], lambda data, _: data[::-1], lambda _, other: other])
+def test_a_damaged_entry_is_a_miss_and_is_replaced(damage, empty_cache):
+    assert tune_and_run() == 1
+    stored = {file: file.read_bytes() for file in files(empty_cache)}
+    for file, other in zip(stored, reversed(stored.values()), strict=True):
+        file.write_bytes(damage(stored[file], other))
+    assert [tune_and_run(), tune_and_run()] == [1, 0]
+    files(empty_cache)[-1].write_bytes(b"")
+    assert (admin.verify()["removed"], admin.verify()["removed"]) == (1, 0)
+
+
+def test_nothing_is_unpickled(empty_cache, tmp_path):
+    class Marker:
+        def __reduce__(self):
+            return os.mkdir, (str(tmp_path / "unpickled"),)
+
+    Cache().put(key(0), entry())
+    Cache().put(key(1), entry())
+    with sqlite3.connect(empty_cache / "local/entries/cache.db") as index:
+        index.execute("UPDATE Cache SET mode = 4, filename = NULL, value = ?", (pickle.dumps(Marker()),))
+        index.execute("UPDATE Cache SET raw = 0, key = value WHERE key = ?", (key(1).digest,))
+    index.close()
+    assert Cache().get(key(0)) is None
+    assert admin.verify()["removed"] == 1
+    assert list(local_disk()._open()) == [None]
+    assert not (tmp_path / "unpickled").exists()
+
+
+def test_the_folder_is_private_and_one_that_others_can_write_is_not_loaded_from(empty_cache):
+    tune_and_run()
+    assert [stat.S_IMODE(each.stat().st_mode) for each in (empty_cache, empty_cache / "local")] == [0o700] * 2
+    (empty_cache / "local").chmod(0o770)
+    with pytest.warns(AutotuneWarning, match="other users can write") as warned:
+        assert tune_and_run() == 1
+    assert len(warned) == 1
+
+
+def test_an_unwritable_cache_is_one_warning(empty_cache):
+    empty_cache.write_text("a file")
+    with pytest.warns(AutotuneWarning, match="AUTOTUNE_CACHE_DIR") as warned:
+        assert [tune_and_run(), tune_and_run()] == [1, 1]
+    assert len(warned) == 1
+
+
+def estimate_in_a_process(model, *first):
+    return [*(first or ("-m", "autotune")), "estimate", model, *SMALL_FLAGS, "--max-batch-size", 2, "--json"]
+
+
+def outcome(process):
+    printed, said = process.communicate()
+    found = json.loads(printed)
+    assert found["batch_size"] == 2
+    return found["compiles"], said.count("warning:")
+
+
+def test_a_damaged_index_and_a_full_disk_cost_a_warning_and_a_compile(tiny, empty_cache):
+    full = (
+        "import resource as r; r.setrlimit(r.RLIMIT_FSIZE, (150_000, 150_000)); from autotune.cli import main; main()"
+    )
+    assert outcome(start(*estimate_in_a_process(tiny, "-c", full))) == (1, 1)
+    assert all(file.stat().st_size < 100_000 for file in files(empty_cache))
+    for file in (empty_cache / "local/entries").glob("cache.db*"):
+        file.write_bytes(b"not a database" * 999)
+    assert [outcome(start(*estimate_in_a_process(tiny))) for _ in range(2)] == [(1, 1), (0, 0)]
+
+
+def test_eight_processes_on_one_cold_key_compile_once(tiny):
+    processes = [start(*estimate_in_a_process(tiny)) for _ in range(8)]
+    assert sorted(map(outcome, processes)) == [(0, 0)] * 7 + [(1, 0)]
+
+
+def test_another_takes_over_when_the_compiling_process_is_killed(tiny, empty_cache):
+    with start(*estimate_in_a_process(tiny)) as first:
+        wait_for(lambda: any(empty_cache.glob("local/locks/*")))
+        time.sleep(0.1)
+        first.send_signal(signal.SIGSTOP)
+        second = start(*estimate_in_a_process(tiny))
+        time.sleep(1)
+        assert second.poll() is None
+        first.kill()
+    assert outcome(second) == (1, 0)
+
+
+KILLED_WRITERS = """
+import os, random, signal, time
+from autotune.store.cache import Cache
+from autotune.store.entry import Entry, Key
+rng, key, hits = random.Random(0), Key("executable", {}), 0
+for round in range(100):
+    if not (child := os.fork()):
+        while True:
+            Cache().put(key, Entry("executable", "x", 0, {}, bytes([round]) * 2**20))
+    time.sleep(rng.uniform(0, 0.03))
+    os.kill(child, signal.SIGKILL)
+    os.wait()
+    if not (child := os.fork()):
+        found = Cache().get(key)
+        os._exit(0 if found is None else 1 if found.payload == found.payload[:1] * 2**20 else 2)
+    status = os.waitstatus_to_exitcode(os.wait()[1])
+    assert status < 2
+    hits += status
+print(hits)
+"""
+
+
+def test_a_hundred_kills_during_writes_leave_whole_entries(empty_cache):
+    done = python("-c", KILLED_WRITERS)
+    assert (int(done.stdout) > 0, done.stderr) == (True, "")
+    assert (admin.verify()["removed"], len(files(empty_cache))) == (0, 1)
+
+
+def test_every_part_of_the_key_matters(tiny, monkeypatch):
+    job, cpu = make_job(tiny, **SMALL), Hardware("cpu").target()
+    shapes = job.shapes(cpu, 2)
+
+    def digest(target=cpu, **changes):
+        return probe.Prober(target)._key("executable", job.program(replace(shapes, **changes))).digest
+
+    plan = shapes.plan
+    plans = [
+        replace(plan, dtype="float16"),
+        replace(plan, weights="int8"),
+        replace(plan, architecture=replace(plan.architecture, norm_epsilon=1)),
+    ]
+    digests = [digest(), *(digest(plan=each) for each in plans)]
+    digests += [digest(**{name: 3}) for name in ("batch", "prompt", "context", "top_logits", "kv_int8")]
+    digests += [digest(replace(cpu, **change)) for change in ({"kind": "x"}, {"count": 2}, {"ids": (1,)}, {"limit": 1})]
+    for setting in (jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.default_prng_impl("rbg")):
+        with setting:
+            digests.append(digest())
+    for change in (
+        lambda patch: patch.setenv("XLA_FLAGS", "--xla_cpu_enable_fast_math=true"),
+        lambda patch: patch.setenv("LIBTPU_INIT_ARGS", "--x"),
+        lambda patch: patch.setattr(probe, "compiler_versions", lambda _: {"jax": "0"}),
+        lambda patch: patch.setattr(probe.sys, "version_info", (3, 99)),
+        lambda patch: patch.setattr("autotune.generation._source_digest", str),
+        lambda patch: patch.setattr("autotune.generation.GenerationProgram.compiler_options", {"x": 1}),
+    ):
+        with monkeypatch.context() as patch:
+            change(patch)
+            digests.append(digest())
+    assert len(set(digests)) == len(digests)
+    assert digest() == digests[0]
+
+
+def test_settings_read_the_same_before_and_after_jax_is_imported():
+    script = (
+        "from autotune.devices.settings import compiler_settings as s; a = s(); import jax; print(a == s(), len(a))"
+    )
+    assert python("-c", script, env={"JAX_ENABLE_X64": "1", "JAX_DEFAULT_PRNG_IMPL": "rbg"}).stdout.split() == [
+        "True",
+        "2",
+    ]
+    assert settings.compiler_settings() == {}
+
+
+def test_verbose_says_which_part_of_the_key_differs(tiny, caplog):
+    autotune.estimate(tiny, **SMALL, max_batch_size=1)
+    with caplog.at_level(logging.DEBUG, "autotune"):
+        autotune.estimate(tiny, **SMALL, max_batch_size=1, top_logits=2)
+    assert "program.top_logits is 2, not 0" in caplog.text
+
+
+def test_eviction_spares_what_was_used_and_what_was_just_written(monkeypatch):
+    monkeypatch.setenv("AUTOTUNE_CACHE_SIZE", "35KB")
+    cache = Cache()
+    for number in range(4):
+        cache.put(key(number), entry(10_000))
+        cache.get(key(0))
+    assert [bool(cache.get(key(number))) for number in range(4)] == [True, False, True, True]
+    cache.put(key(9), entry(50_000))
+    assert [each["key"] for each in admin.entries()] == [key(9).digest]
+
+
+def test_the_cache_commands(tiny, invoke, empty_cache):
+    def cache(*args):
+        return json.loads(invoke("cache", *args, "--json").stdout)
+
+    invoke("estimate", tiny, *SMALL_FLAGS, "--max-batch-size", 1, "--no-cache")
+    assert not empty_cache.exists()
+    assert [cache("warm", tiny, *SMALL_FLAGS, "--batch-size", "1,2")["compiles"] for _ in range(2)] == [2, 0]
+    assert sorted(each["kind"] for each in cache("ls")["entries"]) == ["executable"] * 2 + ["figures"] * 2
+    assert "batch 2 × 36 tokens on cpu" in invoke("cache", "ls").stdout
+    stats = cache("stats")
+    assert (stats["local"], stats["compile_seconds_saved"] > 0) == ({"hits": 4, "misses": 2}, True)
+    assert (cache("prune")["removed"], cache("prune", "--max-size", stats["bytes"] - 1)["removed"]) == (0, 1)
+    (empty_cache / "mine.txt").write_text("kept")
+    assert (cache("clear")["removed"], cache("stats")["entries"], (empty_cache / "mine.txt").exists()) == (3, 0, True)

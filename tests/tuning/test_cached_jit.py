@@ -1,0 +1,39 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import autotune
+from autotune.store import admin
+from tests.support import python
+
+SCRIPT = """
+import jax, jax.numpy as jnp, numpy as np, autotune
+compiles = []
+jax.monitoring.register_event_duration_secs_listener(lambda e, s, **_: "backend_compile" in e and compiles.append(e))
+solve = autotune.cached_jit(lambda a, b: jnp.linalg.solve(a, b) * {})
+print(np.asarray(solve(np.eye(3, dtype="float32") * 2, np.ones(3, "float32"))).sum(), len(compiles))
+"""
+
+
+def test_a_new_process_compiles_nothing_even_with_lapack_until_the_function_changes(empty_cache, tmp_path):
+    theirs = {"JAX_COMPILATION_CACHE_DIR": tmp_path / "jax", "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": 0}
+    printed = [python("-c", SCRIPT.format(factor), env=theirs).stdout.split() for factor in (2, 2, 4)]
+    assert printed == [["3.0", "1"], ["3.0", "0"], ["6.0", "1"]]
+
+
+def test_it_behaves_as_jit_does(empty_cache):
+    def scaled(tree, power, *, shift=0.0):
+        return {"y": tree["x"] ** power + shift, "name": "kept"}
+
+    cached = autotune.cached_jit(scaled, static_argnums=1)
+    for size, power, shift in ((2, 2, 1.0), (2, 2, 5.0), (3, 2, 1.0), (2, 3, 1.0)):
+        result = cached({"x": jnp.full(size, 2.0)}, power, shift=shift)
+        assert (result["y"].tolist(), result["name"]) == ([2**power + shift] * size, "kept")
+    assert admin.stats()["executables"] == 3
+    assert jax.grad(lambda x: cached({"x": x}, 2)["y"])(3.0) == 6.0
+
+    donated = jnp.ones(8) + 1
+    assert autotune.cached_jit(jnp.negative, donate_argnums=0)(donated).sum() == -16
+    assert donated.is_deleted()
+    draw = autotune.cached_jit(lambda key: jax.random.normal(key, (2,)))
+    np.testing.assert_array_equal(draw(jax.random.key(1)), jax.random.normal(jax.random.key(1), (2,)))
