@@ -1,0 +1,186 @@
+"""Settle on a real GPU what a compiler alone cannot: python benchmarks/gpu_check.py > result.json
+
+It needs no network and uses random weights. Each step is a process of its own, since allocator flags are read once.
+A step that the time limit leaves no room for is reported as skipped. On a CPU, all but the GPU's own steps run.
+"""
+
+import argparse
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
+
+from autotune.checkpoints.locate import locate
+from autotune.devices.allocator import ALLOCATOR, FRACTION, OLD_FRACTION, PREALLOCATE, UNIFIED
+from autotune.devices.named import NAMED
+from autotune.devices.target import jaxlib_version
+from benchmarks.common import ROOT, autotune, in_child, run
+
+SETTINGS = {
+    "default": {},
+    "fraction 0.95": {FRACTION: 0.95},
+    "no preallocation": {PREALLOCATE: "false"},
+    "cuda_async": {ALLOCATOR: "cuda_async"},
+    "platform": {ALLOCATOR: "platform"},
+    "vmm": {ALLOCATOR: "vmm"},
+    "fraction 0.3": {FRACTION: 0.3},
+    **({"address": {ALLOCATOR: "address"}} if jaxlib_version() >= (0, 11) else {}),
+}
+CLEAN = dict.fromkeys((ALLOCATOR, FRACTION, OLD_FRACTION, PREALLOCATE, UNIFIED))
+
+
+def statistics() -> dict[str, Any]:
+    import jax
+    import numpy as np
+
+    from autotune.devices.local import local_devices
+
+    device = local_devices()[0]
+    jax.device_put(np.zeros(8), device).block_until_ready()
+    return {"platform": device.platform, "kind": device.device_kind, "memory_stats": device.memory_stats()}
+
+
+def speed(model: str, batch: int, length: int, description: str | None) -> dict[str, float]:
+    """Tokens per second for whole requests. With a description, through an executable compiled for no device."""
+    import numpy as np
+
+    from autotune.devices.local import devices_of
+    from autotune.lm.engine import Engine, random_decoder, sampling_arrays
+    from autotune.runner.scheduler import Scheduler
+    from autotune.runner.tasks import Task
+    from autotune.sizing.fit import floor_bytes
+    from autotune.sizing.job import make_job
+    from autotune.tuning.probe import Prober
+
+    job = make_job(model, max_input_length=length, max_output_length=length)
+    target = job.target()
+    shapes, devices = job.shapes(target, batch), devices_of(target)
+    program = job.program(shapes)
+    if description:
+        from jax.experimental import serialize_executable, topologies
+
+        from autotune.devices.resolve import Hardware
+        from autotune.tuning.compiler import compile_programs
+
+        absent = topologies.get_topology_desc(**Hardware(description).target().topology).devices
+        stored = serialize_executable.serialize(compile_programs([program], absent)[0].executable)
+        executable = serialize_executable.deserialize_and_load(*stored, devices[0].client, devices)
+    else:
+        with Prober(target) as prober:
+            executable = prober.executable(program)
+    vocabulary = job.plan.architecture.vocabulary
+    scheduler = Scheduler(
+        Engine(executable, shapes, random_decoder(job.plan, devices), sampling_arrays(vocabulary)), ()
+    )
+    for limit in (2, length):  # The first warms up.
+        prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, length), dtype=np.int32)
+        tasks = (Task(n, None, prompt, limit, np.zeros(2, np.uint32)) for n, prompt in enumerate(prompts))
+        start = time.perf_counter()
+        made = sum(len(task.tokens) for task in scheduler.run(tasks, int))
+    return {"tokens_per_second": made / (time.perf_counter() - start), "bytes_per_step": floor_bytes(shapes)}
+
+
+class Checks:
+    def __init__(self, options: argparse.Namespace, folder: Path) -> None:
+        self.options, self.folder, self.card = options, folder, folder / "card.json"
+        self.deadline = time.monotonic() + options.seconds
+        self.job = [options.model, "--max-input-length", options.length, "--max-output-length", options.length]
+        self.job += ["--memory", options.memory] if options.memory else []
+
+    def child(self, setting: str = "default") -> dict[str, Any]:
+        env = CLEAN | SETTINGS[setting] | {"HF_HUB_OFFLINE": 1, "AUTOTUNE_CACHE_DIR": self.folder}
+        return {"env": env, "seconds": self.deadline - time.monotonic()}
+
+    def command(self, *arguments: object, setting: str = "default") -> Any:
+        return autotune(*arguments, cache=self.folder, **self.child(setting)).result
+
+    def attempt(self, step: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+        try:
+            if time.monotonic() < self.deadline:
+                return step(*arguments)
+        except subprocess.CalledProcessError as error:
+            if time.monotonic() < self.deadline:
+                return {"ok": False, "error": (error.stderr + error.output)[-1500:]}
+        return {"skipped": "out of time"}
+
+    def runs(self, setting: str) -> dict[str, Any]:
+        found = self.command("verify", *self.job, setting=setting)
+        kept = ("batch_size", "required_bytes", "observed_bytes", "budget_steps", "compiles")
+        return {"ok": found["ran"], **{key: found[key] for key in kept}}
+
+    def stored(self) -> dict[str, Any]:
+        found = self.command("verify", *self.job)
+        return {"ok": found["ran"] and found["compiles"] == 0, "compiles": found["compiles"]}
+
+    def without_the_device(self, kind: str, here: dict[str, Any]) -> dict[str, Any]:
+        self.command("devices", "--export", self.card)
+        devices = {"exported": self.card} | {name: name for name, each in NAMED.items() if each.kind == kind}
+        measure = ["measure", *self.job, "--batch-size", here["batch_size"], "--device"]
+        ratios = {
+            name: self.command(*measure, each)["required_bytes"] / here["required_bytes"]
+            for name, each in devices.items()
+        }
+        return {"ok": all(abs(ratio - 1) < 0.01 for ratio in ratios.values()), "over_figure_with_device": ratios}
+
+    def speed(self, batch: int, description: Path | None = None) -> dict[str, Any]:
+        found = in_child(
+            speed, self.options.model, batch, min(128, self.options.length), description, **self.child()
+        ).result
+        if self.card.exists() and (bandwidth := re.search(r"memory_bandwidth: (\d+)", self.card.read_text())):
+            found["of_bandwidth_limit"] = found["tokens_per_second"] / (
+                batch * int(bandwidth[1]) / found["bytes_per_step"]
+            )
+        return found | {"ok": True, "batch_size": batch}
+
+    def transformers(self, batch: int) -> dict[str, Any]:
+        config, length = locate(self.options.model).config, min(128, self.options.length)
+        (self.folder / "config.json").write_text(json.dumps(config.document))
+        (self.folder / "in.json").write_text(
+            json.dumps([{"token_ids": [5] * length, "max_output_length": length}] * batch)
+        )
+        peer = ROOT / "benchmarks/peers/transformers_generate.py"
+        try:
+            found = run(sys.executable, peer, self.folder, self.folder / "in.json", config.dtype, batch, **self.child())
+        except subprocess.CalledProcessError as error:
+            return {"skipped": error.stderr.strip().rpartition("\n")[2] or "out of time"}
+        return {"ok": True, "tokens_per_second": found.result[str(batch)]}
+
+    def all(self) -> dict[str, Any]:
+        device = in_child(statistics, **self.child()).result
+        on_gpu = device["platform"] == "gpu"
+        steps = {"runs: default": (first := self.attempt(self.runs, "default"))}
+        if first.get("ok"):
+            batch = min(64, first["batch_size"])
+            steps["stored executable loads"] = self.attempt(self.stored)
+            if on_gpu:
+                steps["figures without the device"] = self.attempt(self.without_the_device, device["kind"], first)
+            steps["speed"] = self.attempt(self.speed, batch)
+            steps["speed of transformers"] = self.attempt(self.transformers, batch)
+        for setting in list(SETTINGS)[1 : None if on_gpu else 2]:
+            steps[f"runs: {setting}"] = self.attempt(self.runs, setting)
+        if self.card.exists():
+            steps["executable compiled without the device runs"] = self.attempt(self.speed, 8, self.card)
+        return {"ok": all(step.get("ok", True) for step in steps.values()), "device": device, "steps": steps}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--model", default="llama-3.2-1b")
+    parser.add_argument("--length", type=int, default=1024, help="of prompts, and of completions")
+    parser.add_argument("--memory", help="an exact budget, for trying this on a CPU")
+    parser.add_argument("--seconds", type=float, default=450)
+    with tempfile.TemporaryDirectory() as folder:
+        result = Checks(parser.parse_args(), Path(folder)).all()
+    print(json.dumps(result, indent=2))
+    sys.exit(not result["ok"])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,83 @@
+"""Resident memory while estimating, loading and running: python -m benchmarks.memory"""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from benchmarks.common import GIB, MAIN_JOB, SMOLLM, autotune, in_child, report
+from tests.support import write_checkpoint
+
+
+def loading(dtype: str, weights: str | None) -> dict[str, float]:
+    import jax
+
+    import autotune
+    from autotune.checkpoints import reader  # noqa: F401 - imported before the count starts
+    from autotune.devices.resolve import Hardware
+    from autotune.lm import layout  # noqa: F401
+    from autotune.sizing.verify import observe
+
+    held: list[Any] = []
+    [peak] = observe(
+        Hardware().target(), lambda: held.append(autotune.load(SMOLLM, dtype=dtype, weights=weights))
+    ).values()
+    decoder = held[0]._decoder
+    size, largest = sum(leaf.nbytes for leaf in jax.tree.leaves(decoder)), decoder.embedding.nbytes
+    allowed = size + largest + decoder.layers[0].down.weight.nbytes
+    return {"model_mib": size / 2**20, "peak_mib": peak / 2**20, "model_and_two_largest_mib": allowed / 2**20}
+
+
+def real_run() -> dict[str, float]:
+    """The real weights and real prompts, from before the weights load to the last token."""
+    import autotune
+    from autotune.runner.api import complete
+    from autotune.runner.runner import Batching, Runner
+    from autotune.sizing.job import make_job
+    from autotune.sizing.verify import observe
+
+    options: Any = {
+        "dtype": "float32",
+        "max_input_length": 512,
+        "max_output_length": 128,
+        "top_logits": 8,
+        "memory": "2GiB",
+    }
+    found = autotune.estimate(SMOLLM, **options)
+    runner = Runner(make_job(SMOLLM, **options), Batching(buckets=1), {"temperature": 0.8, "top_p": 0.9})
+    prompts = [{"prompt": "Once upon a time " * 10, "max_output_length": 20}] * found.batch_size
+    [growth] = observe(found._job.target(), lambda: list(complete(runner, prompts))).values()
+    return {"predicted_gib": found.required_bytes / GIB, "growth_over_predicted": growth / found.required_bytes}
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        large = autotune("estimate", "llama-3-70b", "--memory", "256GiB", cache=folder, watch=True)
+        verified = autotune("verify", *MAIN_JOB, "--memory", "2GiB", cache=folder).result
+        model, peaks = write_checkpoint(Path(folder, "model")), {}
+        for number, count in enumerate((64, 10_000, 100_000)):  # The first fills the cache.
+            lines = (json.dumps({"prompt": f"request {n} " * 2}) + "\n" for n in range(count))
+            Path(folder, "in.jsonl").write_text("".join(lines))
+            flags = ["--batch-size", 64, "--max-input-length", 32, "--max-output-length", 8, "--temperature", 1]
+            done = autotune(
+                "run", model, f"{folder}/in.jsonl", "-o", f"{folder}/out-{number}", *flags, cache=folder, watch=True
+            )
+            peaks[count] = done.peak_bytes
+        env = {"AUTOTUNE_CACHE_DIR": folder}
+        report(
+            {
+                "estimating_llama_3_70b": {"peak_gib": large.peak_bytes / GIB, "seconds": large.seconds},
+                "real_run": in_child(real_run, env=env).result,
+                "verify_observed_over_predicted": verified["observed_bytes"]["resident memory"]
+                / verified["required_bytes"],
+                "loading": {
+                    f"{weights or dtype}": in_child(loading, dtype, weights).result
+                    for dtype, weights in (("bfloat16", None), ("float32", None), ("bfloat16", "int4"))
+                },
+                "host_memory_100k_over_10k_requests": peaks[100_000] / peaks[10_000],
+            }
+        )
+
+
+if __name__ == "__main__":
+    main()

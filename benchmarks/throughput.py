@@ -1,0 +1,119 @@
+"""Tokens per second beside transformers and llama.cpp: python -m benchmarks.throughput PYTHON_WITH_TRANSFORMERS
+
+SmolLM2-135M in float32, greedy, with the stop token banned. Loading and compiling are left out on all sides.
+"""
+
+import json
+import math
+import random
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import hf_hub_download
+
+import autotune
+from autotune.runner.api import complete
+from autotune.runner.runner import Batching, Runner
+from autotune.sizing.job import make_job
+from benchmarks.common import ROOT, SMOLLM, report, run
+from tests.gguf_writer import write_gguf
+from tests.servers import request
+from tests.support import free_port, is_listening, wait_for
+
+Requests = list[dict[str, Any]]
+SIZES = (8, 16, 32)
+
+
+def make_requests(count: int, prompts: tuple[int, int], answers: tuple[int, int]) -> Requests:
+    """Lengths are log-uniform between their bounds: most are short and a few are long."""
+    rng = random.Random(0)
+
+    def length(low: int, high: int) -> int:
+        return round(math.exp(rng.uniform(math.log(low), math.log(high))))
+
+    return [
+        {
+            "token_ids": [rng.randrange(100, 49000) for _ in range(length(*prompts))],
+            "max_output_length": length(*answers),
+        }
+        for _ in range(count)
+    ]
+
+
+def ours(model: autotune.Model, requests: Requests, lengths: tuple[int, int], batching: Batching) -> float:
+    job = make_job(model, max_input_length=lengths[0], max_output_length=lengths[1])
+    runner = Runner(job, batching, {"banned_tokens": [2]})
+    made = sum(len(each.token_ids) for each in complete(runner, requests))
+    assert made == sum(each["max_output_length"] for each in requests)
+    return runner.summary()["tokens_per_second"]
+
+
+def transformers(python: str, requests: Requests, *sizes: int) -> dict[str, float]:
+    with tempfile.NamedTemporaryFile("w") as file:
+        json.dump(requests, file)
+        file.flush()
+        return run(
+            python, ROOT / "benchmarks/peers/transformers_generate.py", SMOLLM, file.name, "float32", *sizes
+        ).result
+
+
+def llama_cpp(requests: Requests, slots: int) -> float | None:
+    if not shutil.which("llama-server"):
+        return None
+    with tempfile.TemporaryDirectory() as folder:
+        file, port = (
+            write_gguf(Path(hf_hub_download(SMOLLM, "config.json")).parent, Path(folder, "m.gguf")),
+            free_port(),
+        )
+        flags = f"-m {file} --host 127.0.0.1 --port {port} -np {slots} -c {slots * 512} -t 2"
+        url, fixed = f"http://127.0.0.1:{port}", {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
+
+        def ask(each: dict[str, Any]) -> int:
+            body = json.dumps({"prompt": each["token_ids"], "n_predict": each["max_output_length"], **fixed})
+            return request(f"{url}/completion", "POST", body)[0]
+
+        with subprocess.Popen(
+            ["llama-server", *flags.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+        ) as server:
+            try:
+                wait_for(lambda: is_listening(port) and request(f"{url}/health")[0] == 200)
+                start = time.perf_counter()
+                with ThreadPoolExecutor(slots) as pool:
+                    assert statistics.mode(pool.map(ask, requests)) == 200  # It answers 500 to text that is not UTF-8.
+                return sum(each["max_output_length"] for each in requests) / (time.perf_counter() - start)
+            finally:
+                server.kill()
+
+
+def main(peer_python: str) -> None:
+    model = autotune.load(SMOLLM, dtype="float32")
+    equal, ragged = make_requests(32, (64, 64), (64, 64)), make_requests(128, (8, 256), (4, 128))
+    kinds = {"continuous": Batching(32), "static": Batching(32, buckets=1, refill=False)}
+    rounds = [{name: ours(model, equal, (64, 64), batching) for name, batching in kinds.items()} for _ in range(3)]
+    same = {name: statistics.median(each[name] for each in rounds) for name in kinds}
+    same["transformers"] = max(transformers(peer_python, equal, 32, 32).values())
+    mixed = {
+        "continuous": {size: ours(model, ragged, (256, 128), Batching(size)) for size in SIZES},
+        "static": {size: ours(model, ragged, (256, 128), Batching(size, buckets=1, refill=False)) for size in SIZES},
+        "transformers": transformers(peer_python, ragged, *SIZES),
+    }
+    best = {name: max(speeds.values()) for name, speeds in mixed.items()}
+    report(
+        {
+            "equal": same | {f"over_{name}": same["continuous"] / same[name] for name in ("static", "transformers")},
+            "long_tailed": mixed
+            | {f"over_{name}": best["continuous"] / best[name] for name in ("static", "transformers")}
+            | {"default_batch": ours(model, ragged, (256, 128), Batching()), "llama_cpp": llama_cpp(ragged, 16)},
+        }
+    )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1])
