@@ -8,7 +8,14 @@ from pathlib import Path
 from benchmarks.common import MAIN_JOB, autotune, in_child, report
 from tests.servers import service
 
-CHECK = '[[checks]]\nname = "{0}"\nmodel = "smollm2-135m"\nmax-input-length = 24\nmax-output-length = 12\nbatch-size = {0}\n'
+CHECK = """
+[[checks]]
+name = "{0}"
+model = "smollm2-135m"
+max-input-length = 24
+max-output-length = 12
+batch-size = {0}
+"""
 
 
 def until_ready(ours: bool) -> float:

@@ -1,4 +1,4 @@
-"""Each family on the H100 compiler at 4096 + 4096 tokens, beside its ceiling: python -m benchmarks.families [NAME...]"""
+"""Each family on the H100 compiler, beside its ceiling: python -m benchmarks.families [NAME...]"""
 
 import math
 import sys

@@ -18,6 +18,18 @@ jax.config.update("jax_numpy_rank_promotion", "raise")
 local_devices(count=4)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--no-skips", action="store_true", help="fail a test whose compiler or server is not installed")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    report = yield
+    if report.skipped and item.config.getoption("--no-skips"):
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
+    return report
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "compiler(platform): needs the GPU or TPU compiler")
 

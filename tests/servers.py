@@ -54,7 +54,8 @@ def nginx(folder):
     scratch = " ".join(
         f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
-    site = f"listen 127.0.0.1:{port}; root {folder}/data; dav_methods PUT; create_full_put_path on; client_max_body_size 1g;"
+    site = f"listen 127.0.0.1:{port}; root {folder}/data; dav_methods PUT; client_max_body_size 1g;"
+    site += " create_full_put_path on;"
     user = "user root;" if os.geteuid() == 0 else ""
     main = f"daemon off; {user} pid {folder}/pid; events {{}}"
     (folder / "nginx.conf").write_text(f"{main} http {{ access_log off; sendfile on; {scratch} server {{ {site} }} }}")

@@ -68,7 +68,7 @@ class _Header(gguf.GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
         if raw_type != gguf.GGUFValueType.ARRAY:
             return super()._get_field_parts(orig_offs, raw_type)
-        view = memoryview(self.data)
+        view = self.data.data
         kind, length = struct.unpack_from("<IQ", view, orig_offs)
         if length > MAX_ARRAY:
             raise ValueError(f"an array has over {MAX_ARRAY} entries")

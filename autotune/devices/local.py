@@ -40,7 +40,7 @@ def _without_absent_accelerators() -> Iterator[None]:
     """With no hardware, the CUDA plugin prints a traceback and libtpu asks the cloud's metadata address."""
     import jax
 
-    requested = jax.config.jax_platforms
+    requested = jax.config.values["jax_platforms"]
     if _only_cpu():
         jax.config.update("jax_platforms", "cpu")
     elif has_compiler("tpu") and not tpu_present():
@@ -61,10 +61,12 @@ def local_devices(platform: str | None = None, count: int = 1, wish: int = 1) ->
     if has_compiler("gpu") and not _only_cpu():
         read_flags()  # JAX answers a bad allocator flag with a traceback, and then falls back to the CPU.
     wish = max(wish, count)
-    if wish > max(1, jax.config.jax_num_cpu_devices) and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+    if wish > max(1, jax.config.values["jax_num_cpu_devices"]) and "device_count" not in os.environ.get(
+        "XLA_FLAGS", ""
+    ):
         with contextlib.suppress(RuntimeError):  # Too late once JAX has started; the count is checked below.
             jax.config.update("jax_num_cpu_devices", wish)
-    default = jax.config.jax_default_device
+    default = jax.config.values["jax_default_device"]
     try:
         with _without_absent_accelerators():
             devices = jax.local_devices(backend=platform or getattr(default, "platform", default))

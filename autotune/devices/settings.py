@@ -17,7 +17,6 @@ JAX_DEFAULTS = {
     "jax_threefry_gpu_kernel_lowering": "false",
     "jax_random_seed_offset": "0",
     "jax_use_shardy_partitioner": "true",
-    "jax_use_simplified_jaxpr_constants": "false",
     "jax_compiler_enable_remat_pass": "true",
     "jax_disable_most_optimizations": "false",
     "jax_optimization_level": "unknown",
@@ -49,7 +48,7 @@ def without_jax_cache() -> Iterator[None]:
     import jax
     from jax.experimental.compilation_cache import compilation_cache
 
-    if not (jax.config.jax_compilation_cache_dir and jax.config.jax_enable_compilation_cache):
+    if not (jax.config.values["jax_compilation_cache_dir"] and jax.config.values["jax_enable_compilation_cache"]):
         yield
         return
     jax.config.update("jax_enable_compilation_cache", False)

@@ -62,5 +62,5 @@ class Scheduler:
                 return
             self._slots.busy_floor[...] = batch - share if waiting else 0
             finished, tokens = self._advance()
-            yield from finished
             on_tokens(tokens)
+            yield from finished

@@ -16,6 +16,8 @@ from autotune.sizes import GIB, MIB
 MAX_ENTRY = 2 * GIB
 TIMEOUT = 3.0
 """Seconds of silence after which a store counts as down."""
+_UPLOAD_TIMEOUT = 60.0
+"""An object store says nothing until it has stored a whole part. A read comes first, and finds one that is down."""
 _SLOWEST_BYTES_PER_SECOND = 64 * 1024
 
 _CREDENTIALS = {
@@ -92,44 +94,39 @@ def _require_credentials(scheme: str) -> None:
 class ObjectStore:
     def __init__(self, url: SplitResult) -> None:
         self._url = url
-        self._opened: Any = None
+        self._opened: dict[float, Any] = {}
         if url.scheme != "file":
             _require_credentials(url.scheme)
         elif url.netloc not in ("", "localhost"):
             raise AutotuneError("A file:// cache needs an absolute path, with three slashes: file:///mnt/cache.")
 
-    @property
-    def _store(self) -> Any:
+    def _store(self, silence: float = TIMEOUT) -> Any:
         from obstore import store
 
-        if self._opened is None and self._url.scheme == "file":
-            self._opened = store.LocalStore(urllib.request.url2pathname(self._url.path), mkdir=True)
-        elif self._opened is None:
-            wait = timedelta(seconds=TIMEOUT)
-            client: Any = {
-                "connect_timeout": wait,
-                "read_timeout": wait,
-                "timeout": timedelta(minutes=10),
-                "allow_http": True,
-            }
-            self._opened = store.from_url(self._url.geturl(), client_options=client, retry_config={"max_retries": 0})
-        return self._opened
+        if self._url.scheme == "file":
+            return store.LocalStore(urllib.request.url2pathname(self._url.path), mkdir=True)
+        if silence not in self._opened:
+            waits = {"connect_timeout": TIMEOUT, "read_timeout": silence, "timeout": 600}
+            client: Any = {name: timedelta(seconds=seconds) for name, seconds in waits.items()} | {"allow_http": True}
+            retries: Any = {"max_retries": 0}
+            self._opened[silence] = store.from_url(self._url.geturl(), client_options=client, retry_config=retries)
+        return self._opened[silence]
 
     def get(self, key: str) -> bytes | None:
         try:
-            found = self._store.get(key)
+            found = self._store().get(key)
         except FileNotFoundError:
             return None
         return bytes(found.bytes()) if found.meta["size"] <= MAX_ENTRY else None
 
     def has(self, key: str) -> bool:
         try:
-            return bool(self._store.head(key))
+            return bool(self._store().head(key))
         except FileNotFoundError:
             return False
 
     def put(self, key: str, data: bytes) -> None:
-        self._store.put(key, data)
+        self._store(_UPLOAD_TIMEOUT).put(key, data)
 
 
 def open_backend(url: SplitResult) -> Backend:

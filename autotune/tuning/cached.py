@@ -11,7 +11,7 @@ from autotune.devices.local import local_devices
 from autotune.devices.resolve import Hardware
 from autotune.devices.settings import compiler_settings
 from autotune.errors import AutotuneError
-from autotune.tuning.arguments import Leaf, hide_static, split
+from autotune.tuning.arguments import Leaf, Static, hide_static, split
 from autotune.tuning.function import FunctionProgram, JitOptions, TracedFunction
 from autotune.tuning.probe import Prober
 from autotune.tuning.tune import target_for
@@ -47,7 +47,8 @@ def cached_jit(
         if any(isinstance(value, jax.core.Tracer) for value in values):
             return fn(*args, **kwargs)  # Inside another transformation it becomes part of that program.
         types = tuple((leaf.shape, leaf.dtype, leaf.weak_type, leaf.sharding) for leaf in map(Leaf.of, values))
-        signature = rest, types, tuple(compiler_settings().items())
+        kinds = tuple(type(each.value if isinstance(each, Static) else each) for each in rest.static)  # 1 equals 1.0.
+        signature = rest, kinds, types, tuple(compiler_settings().items())
         try:
             hash(signature)
         except TypeError as error:

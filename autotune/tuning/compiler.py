@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from autotune.devices.settings import without_jax_cache
 from autotune.errors import AutotuneError, first_line
@@ -35,7 +35,8 @@ def _compile(lowered: "jax.stages.Lowered", program: Compilable, platform: str, 
     import jax
 
     # Autotuning runs kernels on buffers of the real size, inside the compile.
-    options = ({"xla_gpu_autotune_level": 0} if platform == "gpu" else {}) | dict(program.compiler_options)
+    options: dict[str, Any] = {"xla_gpu_autotune_level": 0} if platform == "gpu" else {}
+    options |= program.compiler_options
     start = time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="autotune-") as dump:
         try:

@@ -100,15 +100,15 @@ def test_the_life_of_a_baseline(models, invoke):
 
     assert check()[0] == 1
     assert [check("--update")[0], check()[0]] == [0, 0]
-    edit(models, "= 4", '= 4\nkv-dtype = "int8"\nweights = "int8"')
+    edit(models, "max-output-length = 12", "max-output-length = 2")
     code, shown = check()
     assert (code, "improved" in shown, "--update" in shown) == (0, True, True)
     check("--update")
-    edit(models, '\nkv-dtype = "int8"\nweights = "int8"', "")
+    edit(models, "max-output-length = 2", "max-output-length = 12")
     edit(models.with_name(FILE_NAME), '"jaxlib": "', '"jaxlib": "old-')
     code, shown = check()
     assert code == 1
-    assert all(phrase in shown for phrase in ("kv_cache[*].keys", "kv-dtype int8 -> unset", "jaxlib old-"))
+    assert all(phrase in shown for phrase in ("kv_cache[*].keys", "max-output-length 2 -> 12", "jaxlib old-"))
     edit(models, "= 4", '= 4\ntolerance = "1MiB"')
     assert check()[0] == 0
     edit(models, "= 4", '= 4\nmax-memory = "100KiB"')

@@ -111,7 +111,8 @@ def test_the_tightest_cgroup_above_us_limits_the_cpu(line, mount, names, unlimit
         (folder := tmp_path / "sys/fs/cgroup" / mount / group).mkdir(parents=True, exist_ok=True)
         for file, text in ((names[0], limit), (names[1], 1500), ("memory.stat", f"anon 1\n{names[2]} 500")):
             (folder / file).write_text(f"{text}\n")
-    assert (found := cgroup.tightest_limit(tmp_path)) == (5000, 1000)
+    found = cgroup.tightest_limit(tmp_path)
+    assert found == (5000, 1000)
     monkeypatch.setattr(cgroup, "tightest_limit", lambda: found)
     assert (cpu_budget().bytes, cpu_budget(4).bytes) == (4000, 1000)
 

@@ -153,5 +153,6 @@ def test_a_bad_description_is_refused(text, said, tmp_path):
 
 
 def test_importing_changes_nothing_and_starts_nothing():
-    script = "import os, sys; e = dict(os.environ); import autotune; autotune.estimate; print(e == os.environ, 'jax' in sys.modules)"
+    script = "import os, sys; before = dict(os.environ); import autotune; autotune.estimate\n"
+    script += "print(before == os.environ, 'jax' in sys.modules)"
     assert python("-c", script).stdout.split() == ["True", "False"]

@@ -37,3 +37,8 @@ def test_it_behaves_as_jit_does(empty_cache):
     assert donated.is_deleted()
     draw = autotune.cached_jit(lambda key: jax.random.normal(key, (2,)))
     np.testing.assert_array_equal(draw(jax.random.key(1)), jax.random.normal(jax.random.key(1), (2,)))
+
+
+def test_static_values_that_are_equal_but_of_other_types_are_other_programs():
+    scale = autotune.cached_jit(lambda x, by: x * by, static_argnums=1)
+    assert [scale(np.ones(2, np.int32), by).dtype for by in (2, 2.0)] == ["int32", "float32"]
