@@ -36,4 +36,5 @@ def test_a_suite_that_does_not_use_it_imports_nothing_heavy(tmp_path):
     heavy = "{'jax', 'numpy', 'rich', 'diskcache', 'autotune.check'}"
     body = f"assert 'autotune.pytest_plugin' in sys.modules and not {heavy} & set(sys.modules)"
     (tmp_path / "test_it.py").write_text(f"import sys\ndef test_it():\n    {body}\n")
-    assert "1 passed" in python("-m", "pytest", "-q", cwd=tmp_path).stdout
+    alone = {"PYTEST_DISABLE_PLUGIN_AUTOLOAD": 1}  # Other plugins have imports of their own.
+    assert "1 passed" in python("-m", "pytest", "-q", "-p", "autotune", cwd=tmp_path, env=alone).stdout
