@@ -51,6 +51,7 @@ def is_out_of_memory(error: BaseException) -> bool:
         "bad_alloc",
         "cannot allocate memory",
         "alloc_failed",
+        "ynnpack operation failed",  # All that the CPU's kernel library says when it gets no scratch memory.
     )
     return isinstance(error, MemoryError) or any(word in said for word in words)
 

@@ -65,8 +65,9 @@ def searching(update: Callable[[str], None]) -> "Callable[[Progress], None]":
     def show(progress: "Progress") -> None:
         sizes = " and ".join(map(str, progress.sizes))
         doing = {"guess": f"Compiling a shortened model at {sizes}", "timing": f"Timing batch {sizes}"}
-        bracket = f"fits {progress.fits or '?'}, too large {progress.too_large or '?'}"
-        update(f"{doing.get(progress.stage, f'Compiling {sizes}')} ({bracket}; compiles so far: {progress.compiles})")
+        known = {"fits": progress.fits, "is too large": progress.too_large}
+        bracket = ", ".join(f"{size} {verdict}" for verdict, size in known.items() if size)
+        update(doing.get(progress.stage, f"Compiling {sizes}") + (f" ({bracket})" if bracket else ""))
 
     return show
 

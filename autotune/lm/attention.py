@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 import equinox as eqx
-import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
@@ -19,6 +18,33 @@ class Vectors(eqx.Module):
 
     data: Shaped[Array, "*slots kv_heads time channels"]
     scales: Float[Array, "*slots kv_heads time"] | None = None
+    time_last: bool = eqx.field(static=True, default=False)
+    """Whether the last two axes of `data` are swapped."""
+
+    @property
+    def span(self) -> int:
+        return self.data.shape[-1 if self.time_last else -2]
+
+    def write(self, places: Int[Array, "vectors 3"], new: "Vectors") -> "Vectors":
+        def put(old: Array, part: Array, time: int) -> Array:
+            indexed = 0, 1, time
+            axes = lax.ScatterDimensionNumbers(tuple(range(1, old.ndim - 2)), indexed, indexed)
+            return lax.scatter(old, places, part.reshape(len(places), *part.shape[2:]), axes, mode="drop")
+
+        scales = None if self.scales is None or new.scales is None else put(self.scales, new.scales, 2)
+        return Vectors(put(self.data, new.data, 2 + self.time_last), scales, self.time_last)
+
+    def followed_by(self, slot: Int[Array, ""], held: int, new: "Vectors") -> "Vectors":
+        """The first `held` vectors of one slot, and then the new ones."""
+
+        def join(stored: Array, fresh: Array, time: int) -> Array:
+            sizes = [1, *stored.shape[1:time], held, *stored.shape[time + 1 :]]
+            start = slot, *[jnp.int32(0)] * (stored.ndim - 1)
+            past = lax.dynamic_slice(stored, start, sizes, allow_negative_indices=False)
+            return jnp.concatenate([past, jnp.moveaxis(fresh[None], 1, time)], axis=time)
+
+        scales = None if self.scales is None or new.scales is None else join(self.scales, new.scales, 2)
+        return Vectors(join(self.data, new.data, 2 + self.time_last), scales, self.time_last)
 
     def encode(self, x: Array) -> "Vectors":
         """`x` in the format of these vectors."""
@@ -36,11 +62,7 @@ class LayerCache(NamedTuple):
     values: Vectors
 
     def write(self, places: Int[Array, "vectors 3"], new: "LayerCache") -> "LayerCache":
-        def put(old: Array, part: Array) -> Array:
-            axes = lax.ScatterDimensionNumbers(tuple(range(1, old.ndim - 2)), (0, 1, 2), (0, 1, 2))
-            return lax.scatter(old, places, part.reshape(-1, *old.shape[3:]), axes, mode="drop")
-
-        return jax.tree.map(put, self, new)
+        return LayerCache(self.keys.write(places, new.keys), self.values.write(places, new.values))
 
 
 class Tile(NamedTuple):
@@ -68,14 +90,14 @@ def _places(cache: LayerCache, slots: Array, times: Array) -> Array:
 
 
 def view_of_step(cache: LayerCache, positions: Int[Array, " slots"]) -> View:
-    span, slots = cache.keys.data.shape[2], jnp.arange(len(positions), dtype=jnp.int32)
+    span, slots = cache.keys.span, jnp.arange(len(positions), dtype=jnp.int32)
     visible = jnp.arange(span, dtype=jnp.int32)[None, None] <= positions[:, None, None]
     return View(_places(cache, slots, positions % span), visible)
 
 
 def view_of_tile(cache: LayerCache, tile: Tile, longest: int) -> View:
     """Each token sees its own prompt: what the cache holds from earlier tiles, then the tile itself."""
-    span, positions = cache.keys.data.shape[2], tile.positions
+    span, positions = cache.keys.span, tile.positions
     held, last = min(span, longest), positions[0] - 1
     same = (tile.slots[:, None] == tile.slots[None]) & tile.real[None]
     newest = jnp.where(same, positions[None], 0).max(-1)
@@ -100,7 +122,8 @@ def _weigh(
     """The query heads of a group are extra queries of their KV head, which so is never repeated."""
     (keys, values), dtype, (rows, kv_heads, *_, channels) = cache, queries.dtype, queries.shape
     flat = queries.reshape(rows, kv_heads, -1, channels)
-    scores = product("bhqc,bhtc->bhqt", flat, _floats(keys.data, dtype), jnp.float32) * model.attention_scale
+    spec = "bhqc,bhct->bhqt" if keys.time_last else "bhqc,bhtc->bhqt"
+    scores = product(spec, flat, _floats(keys.data, dtype), jnp.float32) * model.attention_scale
     if keys.scales is not None:
         scores *= keys.scales[:, :, None].astype(jnp.float32)
     if model.attention_cap:
@@ -127,15 +150,8 @@ def _attend(
     source = cache if view.wraps else cache.write(view.places, new)
     if (slot := view.first_slot) is None:
         return _weigh(model, queries[:, :, :, None], source, view.visible, sinks)[:, :, :, 0], source
-
-    def join(stored: Array, fresh: Array) -> Array:
-        sizes = 1, stored.shape[1], view.visible.shape[-1] - len(fresh), *stored.shape[3:]
-        past = lax.dynamic_slice(
-            stored, (slot, *[jnp.int32(0)] * (stored.ndim - 1)), sizes, allow_negative_indices=False
-        )
-        return jnp.concatenate([past, jnp.swapaxes(fresh, 0, 1)[None]], axis=2)
-
-    seen = jax.tree.map(join, source, new)
+    held = view.visible.shape[-1] - len(queries)
+    seen = LayerCache(*(old.followed_by(slot, held, fresh) for old, fresh in zip(source, new, strict=True)))
     result = _weigh(model, queries.transpose(1, 2, 0, 3)[None], seen, view.visible, sinks)[0].transpose(2, 0, 1, 3)
     return result, cache.write(view.places + after(result), new) if view.wraps else source
 

@@ -15,7 +15,7 @@ from autotune.lm import attention, feed_forward
 from autotune.lm.architecture import Architecture, LayerKind, Rope
 from autotune.lm.attention import LayerCache, Tile, View
 from autotune.lm.blueprint import Blueprint
-from autotune.lm.linear import AXIS, Linear, product, total
+from autotune.lm.linear import AXIS, Linear, project, total
 from autotune.lm.weights import Weight, layer_weights, outer_weights
 
 
@@ -98,22 +98,24 @@ class Decoder(eqx.Module):
     embedding: Float[Array, "vocabulary hidden"]
     norm: Float[Array, " hidden"]
     head: Float[Array, "vocabulary hidden"] | None = None
+    on_cpu: bool = eqx.field(static=True, default=False)
 
     @staticmethod
-    def build(plan: Blueprint, make: Callable[[Weight], Any]) -> "Decoder":
+    def build(plan: Blueprint, make: Callable[[Weight], Any], on_cpu: bool = False) -> "Decoder":
         """A decoder with `make(weight)` for each array: its shape, its sharding, or the array itself."""
 
         def fields(table: Mapping[str, Weight]) -> dict[str, Any]:
             made = {name: make(weight) for name, weight in table.items()}
             for name in [name.removesuffix(".weight") for name in made if name.endswith(".weight")]:
-                made[name] = Linear(*(made.pop(f"{name}.{part}", None) for part in ("weight", "scales", "bias")))
+                weight, scales, bias = (made.pop(f"{name}.{part}", None) for part in ("weight", "scales", "bias"))
+                made[name] = Linear(weight, scales, bias, on_cpu)
             return made
 
         outer = fields(outer_weights(plan))
         layers = (
             Layer(plan, kind, **fields(layer_weights(plan, n))) for n, kind in enumerate(plan.architecture.layers)
         )
-        return Decoder(plan, tuple(layers), **outer)
+        return Decoder(plan, tuple(layers), on_cpu=on_cpu, **outer)
 
     def _embed(self, tokens: Int[Array, " tokens"]) -> Float[Array, "tokens hidden"]:
         rows, shards = len(self.embedding), self.plan.shards
@@ -146,7 +148,7 @@ class Decoder(eqx.Module):
 
     def logits(self, x: Float[Array, "tokens hidden"]) -> Float[Array, "tokens vocabulary"]:
         model, head = self.plan.architecture, self.embedding if self.head is None else self.head
-        logits = product("th,vh->tv", _norm(model, x, self.norm), head, jnp.float32)
+        logits = project(_norm(model, x, self.norm), head, self.on_cpu, jnp.float32)
         if self.plan.shards > 1:
             logits = lax.all_gather(logits, AXIS, axis=1, tiled=True)[:, : model.vocabulary]
         return model.logit_cap * jnp.tanh(logits / model.logit_cap) if model.logit_cap else logits

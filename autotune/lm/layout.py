@@ -27,8 +27,8 @@ def abstract_array(mesh: Mesh | None, shape: tuple[int, ...], dtype: str, split_
     return jax.ShapeDtypeStruct(shape, dtype, sharding=mesh and NamedSharding(mesh, spec))
 
 
-def abstract_decoder(plan: Blueprint, mesh: Mesh | None = None) -> Decoder:
-    return Decoder.build(plan, lambda weight: abstract_array(mesh, weight.shape, weight.dtype, weight.split_axis))
+def abstract_decoder(plan: Blueprint, mesh: Mesh | None = None, on_cpu: bool = False) -> Decoder:
+    return Decoder.build(plan, lambda each: abstract_array(mesh, each.shape, each.dtype, each.split_axis), on_cpu)
 
 
 def place_decoder(plan: Blueprint, devices: Sequence[jax.Device], make: Callable[[Weight], np.ndarray]) -> Decoder:
@@ -45,14 +45,16 @@ def place_decoder(plan: Blueprint, devices: Sequence[jax.Device], make: Callable
 def abstract_cache(shapes: Shapes, mesh: Mesh | None) -> Cache:
     plan = shapes.plan
 
-    def vectors(span: int) -> Vectors:
+    def vectors(span: int, time_last: bool = False) -> Vectors:
         shape = (shapes.batch, plan.kv_heads // shapes.kv_packing, span)
-        data = abstract_array(mesh, (*shape, plan.architecture.head_size * shapes.kv_packing), shapes.kv_storage, 1)
-        return Vectors(data, abstract_array(mesh, shape, plan.dtype, 1) if shapes.kv_int8 else None)
+        channels = plan.architecture.head_size * shapes.kv_packing
+        data = abstract_array(
+            mesh, (*shape[:2], channels, span) if time_last else (*shape, channels), shapes.kv_storage, 1
+        )
+        return Vectors(data, abstract_array(mesh, shape, plan.dtype, 1) if shapes.kv_int8 else None, time_last)
 
-    return tuple(
-        LayerCache(vectors(shapes.span(kind)), vectors(shapes.span(kind))) for kind in plan.architecture.layers
-    )
+    spans = map(shapes.span, plan.architecture.layers)
+    return tuple(LayerCache(vectors(span, shapes.keys_time_last), vectors(span)) for span in spans)
 
 
 def abstract_arguments(shapes: Shapes, mesh: Mesh | None) -> tuple[Decoder, Cache, Slots, Sampling]:
@@ -61,7 +63,7 @@ def abstract_arguments(shapes: Shapes, mesh: Mesh | None) -> tuple[Decoder, Cach
     mask = array((shapes.plan.architecture.vocabulary,), "bool")
     prompts, keys = array((shapes.batch, shapes.prefill), "int32"), array((shapes.batch, 2), "uint32")
     return (
-        abstract_decoder(shapes.plan, mesh),
+        abstract_decoder(shapes.plan, mesh, shapes.platform == "cpu"),
         abstract_cache(shapes, mesh),
         Slots(prompts, each, each, each, each, keys, whole),
         Sampling(number, whole, number, number, mask, mask),

@@ -9,12 +9,28 @@ from jax import lax
 from jaxtyping import Array, Float, Shaped
 
 AXIS = "tp"
+# With more, transposing the tokens costs more than repacking a matrix.
+_FEW_TOKENS = 64
 
 
 def product(spec: str, left: Array, right: Array, dtype: Any = None) -> Array:
     """An einsum. Accelerators round float32 operands to fewer bits unless they are told not to."""
     precision = lax.Precision.HIGHEST if left.dtype == jnp.float32 else None
     return jnp.einsum(spec, left, right, precision=precision, preferred_element_type=dtype)
+
+
+def project(
+    x: Float[Array, "tokens inputs"], matrix: Float[Array, "outputs inputs"], on_cpu: bool, dtype: Any = None
+) -> Float[Array, "tokens outputs"]:
+    if not on_cpu:
+        return product("ti,oi->to", x, matrix, dtype)
+    if len(x) == 1:  # A single row misses the CPU's fast kernels.
+        return lax.optimization_barrier(project(jnp.pad(x, ((0, 1), (0, 0))), matrix, on_cpu, dtype))[:1]
+    if x.dtype == jnp.float32 and len(x) <= _FEW_TOKENS:
+        # Those kernels repack their right operand at every call. The barriers keep the matrix on the left.
+        return lax.optimization_barrier(product("oi,it->ot", matrix, lax.optimization_barrier(x.T))).T
+    # For a 16-bit result, the compiler would keep a float32 copy of the matrix.
+    return product("ti,oi->to", x, matrix, jnp.float32).astype(dtype or x.dtype)
 
 
 def after(x: Array) -> Array:
@@ -30,6 +46,7 @@ class Linear(eqx.Module):
     weight: Shaped[Array, "*experts outputs stored_inputs"]
     scales: Float[Array, "*experts outputs groups"] | None
     bias: Float[Array, "*experts outputs"] | None
+    on_cpu: bool = eqx.field(static=True, default=False)
 
     def expert(self, number: Array) -> "Linear":
         return jax.tree.map(lambda stack: lax.dynamic_index_in_dim(stack, number, keepdims=False), self)
@@ -46,7 +63,7 @@ class Linear(eqx.Module):
 
     def __call__(self, x: Float[Array, "tokens inputs"], shares: int = 1) -> Float[Array, "tokens outputs"]:
         """With `shares` devices each holding some of the inputs, the result is one term of their sum."""
-        y = product("ti,oi->to", x, self._matrix(x))
+        y = project(x, self._matrix(x), self.on_cpu)
         if self.bias is None:
             return y
         return y + (self.bias if shares == 1 else jnp.where(lax.axis_index(AXIS) == 0, self.bias, 0))[None]

@@ -37,6 +37,11 @@ class Shapes:
         return "uint16" if as_bits else self.plan.dtype
 
     @property
+    def keys_time_last(self) -> bool:
+        """Otherwise the CPU's kernels transpose a layer's keys at every step, in memory that is in no plan."""
+        return self.platform == "cpu"
+
+    @property
     def kv_packing(self) -> int:
         """How many KV heads share a vector. A TPU works in rows of 128, and makes padded copies of a narrower cache."""
         if self.platform != "tpu" or self.kv_int8:
