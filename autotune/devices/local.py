@@ -1,6 +1,7 @@
 """This machine's devices. JAX is imported only when it alone can tell what they are."""
 
 import contextlib
+import ctypes
 import functools
 import hashlib
 import os
@@ -121,3 +122,9 @@ def local_target(platform: str | None = None, count: int = 1) -> Target:
     if target.platform == "cpu" and not (platform or _requested_platforms()) and nvidia_present():
         warn("JAX does not see this machine's GPU, so the CPU is used; install the cuda extra, or pass --device cpu.")
     return target
+
+
+def release_freed_memory() -> None:
+    """glibc keeps what compiling or loading an executable has freed, and on the CPU that is the device's memory."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

@@ -1,8 +1,10 @@
 """The KV cache, and attention over it: for a tile of packed prompts, or for one new token in every slot."""
 
+import math
 from typing import NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int, Shaped
@@ -11,6 +13,7 @@ from autotune.lm.architecture import Architecture
 from autotune.lm.linear import after, product
 
 _MASKED = -1e30
+_EXPANDED_AT_ONCE = 2**21
 
 
 class Vectors(eqx.Module):
@@ -143,13 +146,28 @@ def _weigh(
     return product("bhqt,bhtc->bhqc", (weights / mass).astype(dtype), _floats(stored, dtype)).reshape(queries.shape)
 
 
+def _weigh_step(model: Architecture, queries: Array, cache: LayerCache, visible: Array, sinks: Array | None) -> Array:
+    """On the CPU, a cache of integers is expanded and repacked before use, so that is done a few slots at a time."""
+    stored, slots = cache.keys.data, len(queries)
+    rows = math.ceil(slots / math.ceil(stored.size / _EXPANDED_AT_ONCE))
+    if rows == slots or not (cache.keys.time_last and jnp.issubdtype(stored.dtype, jnp.integer)):
+        return _weigh(model, queries, cache, visible, sinks)
+
+    def step(number: Array, result: Array) -> Array:
+        start = jnp.minimum(number * rows, slots - rows)
+        some, held, seen = jax.tree.map(lambda x: lax.dynamic_slice_in_dim(x, start, rows), (queries, cache, visible))
+        return lax.dynamic_update_slice_in_dim(result, _weigh(model, some, held, seen, sinks), start, 0)
+
+    return lax.fori_loop(0, math.ceil(slots / rows), step, jnp.zeros_like(queries))
+
+
 def _attend(
     model: Architecture, cache: LayerCache, view: View, queries: Array, new: LayerCache, sinks: Array | None
 ) -> tuple[Array, LayerCache]:
     # A write works in place only if it is ordered with the read. A ring that a tile overruns must be read first.
     source = cache if view.wraps else cache.write(view.places, new)
     if (slot := view.first_slot) is None:
-        return _weigh(model, queries[:, :, :, None], source, view.visible, sinks)[:, :, :, 0], source
+        return _weigh_step(model, queries[:, :, :, None], source, view.visible, sinks)[:, :, :, 0], source
     held = view.visible.shape[-1] - len(queries)
     seen = LayerCache(*(old.followed_by(slot, held, fresh) for old, fresh in zip(source, new, strict=True)))
     result = _weigh(model, queries.transpose(1, 2, 0, 3)[None], seen, view.visible, sinks)[0].transpose(2, 0, 1, 3)

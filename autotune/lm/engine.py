@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import numpy as np
 
+from autotune.devices.local import release_freed_memory
 from autotune.lm.blueprint import Blueprint
 from autotune.lm.decoder import Decoder
 from autotune.lm.generate import Choice, Slots
@@ -68,6 +69,7 @@ class Engine:
         self.shapes, self._executable = shapes, executable
         self._weights = jax.tree.leaves(decoder)
         self._sampling = jax.device_put(list(sampling), decoder.norm.sharding)
+        release_freed_memory()
         self._cache = _empty_cache(shapes, list(mesh.devices.flat))
 
     def step(self, slots: Slots) -> tuple[Any, np.ndarray]:

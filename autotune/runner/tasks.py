@@ -1,7 +1,8 @@
 """A request on its way through the runner: tokenized, checked, and then filled with output."""
 
 import hashlib
-from collections import Counter
+import sqlite3
+import weakref
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -45,12 +46,26 @@ class Task:
         return np.concatenate(ids), np.concatenate(logits)
 
 
+class _Repeats:
+    """How often each request has come. The counts spill to a temporary file, so host memory stays flat."""
+
+    def __init__(self) -> None:
+        self._counts = sqlite3.connect("", check_same_thread=False)
+        weakref.finalize(self, self._counts.close)
+        self._counts.execute("CREATE TABLE seen (request INTEGER PRIMARY KEY, times INTEGER)")
+
+    def count(self, request: int) -> int:
+        self._counts.execute("INSERT OR IGNORE INTO seen VALUES (?, 0)", [request])
+        self._counts.execute("UPDATE seen SET times = times + 1 WHERE request = ?", [request])
+        return self._counts.execute("SELECT times FROM seen WHERE request = ?", [request]).fetchone()[0]
+
+
 class TaskMaker:
     """Must see the requests in input order."""
 
     def __init__(self, job: Job, tokenizer: Tokenizer, sampling: SamplingSettings) -> None:
         self._job, self._tokenizer, self._sampling = job, tokenizer, sampling
-        self._repeats: Counter[int] = Counter()
+        self._repeats = _Repeats()
 
     def _tokens(self, request: Request) -> list[int]:
         content: Any = read_content(request)
@@ -78,9 +93,7 @@ class TaskMaker:
         if not self._sampling.temperature:
             return np.zeros(2, np.uint32)
         digest = hashlib.sha256(ascii((self._sampling.seed, request.id)).encode() + prompt.astype("<i4").tobytes())
-        identity = int.from_bytes(digest.digest()[:7])
-        self._repeats[identity] += 1
-        digest.update(str(self._repeats[identity]).encode())
+        digest.update(str(self._repeats.count(int.from_bytes(digest.digest()[:7]))).encode())
         return np.frombuffer(digest.digest()[:8], "<u4")
 
     def task(self, index: int, request: Request) -> Task:

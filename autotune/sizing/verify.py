@@ -12,7 +12,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from autotune.devices import nvml
-from autotune.devices.local import devices_of
+from autotune.devices.local import devices_of, release_freed_memory
 from autotune.devices.target import Target
 from autotune.errors import AutotuneError, NothingFitsError, first_line, is_out_of_memory
 from autotune.sizing.api import estimate, measure
@@ -39,6 +39,7 @@ def _gauges(target: Target) -> dict[str, Callable[[], int]]:
 def observe(target: Target, action: Callable[[], object]) -> dict[str, int]:
     """The peak of each gauge during `action`. Resident memory counts from where it stood; a device's from zero."""
     gauges, done = _gauges(target), threading.Event()
+    release_freed_memory()  # Or reusing it would hide growth.
     peaks = {name: gauge() for name, gauge in gauges.items()}
     before = dict(peaks) if target.platform == "cpu" else {}
 

@@ -58,6 +58,12 @@ def test_tokens_depend_on_neither_scheduler_nor_bucket_nor_slot_nor_batch(sampli
     assert runners[2].generated_tokens == sum(map(len, outputs[2]))
 
 
+def test_a_large_int8_cache_gives_the_tokens_of_a_small_one(tiny):
+    """A large one is attended to a few slots at a time, and 301 slots leave a remainder."""
+    options = {"kv_dtype": "int8", "max_output_length": 488, "buckets": 1}
+    assert tokens(tiny, requests(301), **options, batch_size=301) == tokens(tiny, requests(301), **options)
+
+
 def test_draws_follow_the_seed_and_the_request(tiny):
     given, hot = [f"prompt {number}" for number in range(6)], {"temperature": 2.0}
     first = tokens(tiny, given, **hot)

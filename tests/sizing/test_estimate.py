@@ -8,7 +8,7 @@ import pytest
 import autotune
 from autotune import AutotuneError, NothingFitsError
 from autotune.sizing import throughput
-from tests.support import SMALL, SMALL_FLAGS, SMOLLM, command_json, python, write_checkpoint
+from tests.support import SMALL, SMALL_FLAGS, SMOLLM, command_json, family, python, write_checkpoint
 
 MAIN_JOB = ["--dtype", "float32", "--max-input-length", 512, "--max-output-length", 128, "--top-logits", 8]
 
@@ -95,8 +95,14 @@ def test_a_sweep_as_csv_and_a_picture(tmp_path, invoke, monkeypatch):
     assert "8      12      2" in invoke("sweep", "=1+$1", *flags).stdout
 
 
-def test_verify_observes_about_what_was_predicted(tiny, invoke):
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_verify_observes_about_what_was_predicted(tmp_path, dtype):
+    """With two layers, a hidden copy of one layer's keys would add a quarter."""
+    (tmp_path / "config.json").write_text(json.dumps(family("llama")["config"] | {"head_dim": 64}))
     lengths = ["--max-input-length", 64, "--max-output-length", 448]
-    found = command_json("verify", tiny, *lengths, "--memory", "512MiB")
-    assert found["observed_bytes"]["resident memory"] == pytest.approx(found["required_bytes"], rel=0.15)
+    found = command_json("verify", tmp_path, *lengths, "--dtype", dtype, "--memory", "1GiB")
+    assert found["observed_bytes"]["resident memory"] == pytest.approx(found["required_bytes"], rel=0.1)
+
+
+def test_verify_does_not_run_what_cannot_fit(tiny, invoke):
     assert invoke("verify", tiny, *SMALL_FLAGS, "--batch-size", 10**4).returncode == 1
