@@ -7,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.experimental.layout import Layout, with_layout_constraint
 from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from autotune.lm.architecture import Architecture
@@ -44,6 +45,8 @@ class Vectors(eqx.Module):
             sizes = [1, *stored.shape[1:time], held, *stored.shape[time + 1 :]]
             start = slot, *[jnp.int32(0)] * (stored.ndim - 1)
             past = lax.dynamic_slice(stored, start, sizes, allow_negative_indices=False)
+            # Otherwise the GPU compiler may give the whole cache the new vectors' layout, and so copy it.
+            past = with_layout_constraint(past, Layout(tuple(range(past.ndim))))
             return jnp.concatenate([past, jnp.moveaxis(fresh[None], 1, time)], axis=time)
 
         scales = None if self.scales is None or new.scales is None else join(self.scales, new.scales, 2)
