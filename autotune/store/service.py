@@ -8,6 +8,7 @@ import socket
 import tempfile
 from collections.abc import AsyncIterator, Callable
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import BinaryIO, cast
 
 import prometheus_client as prometheus
@@ -23,7 +24,7 @@ from autotune.sizes import MIB
 from autotune.store.disk import FAILURES, Disk, is_corruption
 
 _KEY = re.compile("[0-9a-f]{64}")
-_PIECE = MIB
+_PIECE = MIB // 4
 _BYTES = "application/octet-stream"
 
 
@@ -140,7 +141,9 @@ class Service:
                 await run_in_threadpool(upload.write, piece)
             self._bytes.labels("PUT").inc(upload.tell())
             upload.seek(0)
-            self._evictions.inc(len(await run_in_threadpool(self._disk.put, key, cast(BinaryIO, upload))))
+            # diskcache asks for 4 MiB at a time, which adds up over many uploads.
+            in_pieces = cast(BinaryIO, SimpleNamespace(read=lambda _: upload.read(_PIECE)))
+            self._evictions.inc(len(await run_in_threadpool(self._disk.put, key, in_pieces)))
         return Response(status_code=201)
 
 
