@@ -130,7 +130,8 @@ class Speculator:
         masses = [probs, (self._means[touched] * self._counts[touched, None])[old]]
         cell, which = np.unique(np.concatenate(cells, axis=None), return_inverse=True)
         mass = np.bincount(which, np.concatenate(masses, axis=None))
-        order = np.lexsort((-mass, cell // self.vocabulary))
+        # By slot, then by falling mass, in one key: the bits of positive floats are in order.
+        order = np.argsort((cell // self.vocabulary << 32) - mass.astype(np.float32).view(np.int32), kind="stable")
         slot, token = np.divmod(cell[order], self.vocabulary)
         rank = np.arange(len(slot)) - np.searchsorted(slot, slot)
         kept = rank < self.k
