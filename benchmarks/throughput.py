@@ -64,20 +64,18 @@ def transformers(python: str, requests: Requests, *sizes: int) -> dict[str, floa
         ).result
 
 
-def llama_cpp(requests: Requests, slots: int) -> float | None:
-    if not shutil.which("llama-server"):
-        return None
+def llama_cpp(requests: Requests, slots: int) -> float:
     with tempfile.TemporaryDirectory() as folder:
         file, port = (
             write_gguf(Path(hf_hub_download(SMOLLM, "config.json")).parent, Path(folder, "m.gguf")),
             free_port(),
         )
-        flags = f"-m {file} --host 127.0.0.1 --port {port} -np {slots} -c {slots * 512} -t 2"
+        flags = f"-m {file} --host 127.0.0.1 --port {port} -np {slots} -c {slots * 512} -t 2 --kv-unified --cache-ram 0"
         url, fixed = f"http://127.0.0.1:{port}", {"temperature": 0, "ignore_eos": True, "cache_prompt": False}
 
         def ask(each: dict[str, Any]) -> int:
             body = json.dumps({"prompt": each["token_ids"], "n_predict": each["max_output_length"], **fixed})
-            return request(f"{url}/completion", "POST", body)[0]
+            return request(f"{url}/completion", "POST", body, seconds=1800)[0]
 
         with subprocess.Popen(
             ["llama-server", *flags.split()], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
@@ -92,27 +90,50 @@ def llama_cpp(requests: Requests, slots: int) -> float | None:
                 server.kill()
 
 
+def static(size: int) -> Batching:
+    return Batching(size, buckets=1, refill=False)
+
+
+def medians(model: autotune.Model, lengths: tuple[int, int], **ways: tuple[Requests, Batching]) -> dict[str, float]:
+    """Of three rounds, taken in turn so that the machine's drift falls on all alike."""
+    rounds = [{name: ours(model, given, lengths, how) for name, (given, how) in ways.items()} for _ in range(3)]
+    return {name: statistics.median(each[name] for each in rounds) for name in ways}
+
+
+def with_ratios(speeds: dict[str, float]) -> dict[str, float]:
+    others = [name for name in speeds if name != "continuous"]
+    return speeds | {f"over_{name}": speeds["continuous"] / speeds[name] for name in others}
+
+
+def equal_lengths(model: autotune.Model, peer_python: str) -> dict[str, Any]:
+    requests = make_requests(32, (64, 64), (64, 64))
+    speeds = medians(model, (64, 64), continuous=(requests, Batching()), static=(requests, static(32)))
+    return with_ratios(speeds | {"transformers": max(transformers(peer_python, requests, 32, 32).values())})
+
+
+def long_tailed(model: autotune.Model, peer_python: str) -> dict[str, Any]:
+    """The continuous scheduler chooses its own batch. The others get their best."""
+    requests, lengths = make_requests(128, (8, 256), (4, 128)), (256, 128)
+    by_size = {
+        "static": {size: ours(model, requests, lengths, static(size)) for size in SIZES},
+        "transformers": transformers(peer_python, requests, *SIZES),
+    }
+    speeds = medians(
+        model,
+        lengths,
+        continuous=(requests, Batching()),
+        static=(requests, static(max(SIZES, key=by_size["static"].get))),
+        static_sorted_by_answer=(sorted(requests, key=lambda each: -each["max_output_length"]), static(32)),
+    )
+    speeds["transformers"] = max(by_size["transformers"].values())
+    if shutil.which("llama-server"):
+        speeds["llama_cpp"] = llama_cpp(requests, 16)
+    return with_ratios(speeds) | {"by_batch_size": by_size}
+
+
 def main(peer_python: str) -> None:
     model = autotune.load(SMOLLM, dtype="float32")
-    equal, ragged = make_requests(32, (64, 64), (64, 64)), make_requests(128, (8, 256), (4, 128))
-    kinds = {"continuous": Batching(32), "static": Batching(32, buckets=1, refill=False)}
-    rounds = [{name: ours(model, equal, (64, 64), batching) for name, batching in kinds.items()} for _ in range(3)]
-    same = {name: statistics.median(each[name] for each in rounds) for name in kinds}
-    same["transformers"] = max(transformers(peer_python, equal, 32, 32).values())
-    mixed = {
-        "continuous": {size: ours(model, ragged, (256, 128), Batching(size)) for size in SIZES},
-        "static": {size: ours(model, ragged, (256, 128), Batching(size, buckets=1, refill=False)) for size in SIZES},
-        "transformers": transformers(peer_python, ragged, *SIZES),
-    }
-    best = {name: max(speeds.values()) for name, speeds in mixed.items()}
-    report(
-        {
-            "equal": same | {f"over_{name}": same["continuous"] / same[name] for name in ("static", "transformers")},
-            "long_tailed": mixed
-            | {f"over_{name}": best["continuous"] / best[name] for name in ("static", "transformers")}
-            | {"default_batch": ours(model, ragged, (256, 128), Batching()), "llama_cpp": llama_cpp(ragged, 16)},
-        }
-    )
+    report({"equal": equal_lengths(model, peer_python), "long_tailed": long_tailed(model, peer_python)})
 
 
 if __name__ == "__main__":

@@ -21,9 +21,9 @@ def find_program(name):
     return shutil.which(name, path=os.pathsep.join([os.environ["PATH"], "/usr/sbin"]))
 
 
-def request(url, method="GET", body=None, token=None, **headers):
+def request(url, method="GET", body=None, token=None, seconds=30, **headers):
     parts = urllib.parse.urlsplit(url)
-    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=30)) as connection:
+    with contextlib.closing(http.client.HTTPConnection(parts.netloc, timeout=seconds)) as connection:
         connection.request(method, parts.path, body, headers | ({"Authorization": f"Bearer {token}"} if token else {}))
         response = connection.getresponse()
         return response.status, response.read()

@@ -14,7 +14,7 @@ from autotune.errors import AutotuneError, NothingFitsError, first_line, is_out_
 from autotune.lm.decoder import Decoder
 from autotune.lm.engine import Engine, sampling_arrays
 from autotune.lm.weights import weight_bytes
-from autotune.runner.buckets import DEFAULT_BUCKETS, Group, Queue, in_groups, ladder
+from autotune.runner.buckets import DEFAULT_BUCKETS, Group, Queue, Step, in_groups, ladder
 from autotune.runner.sampling import SamplingOptions, choose_sampling
 from autotune.runner.scheduler import Scheduler
 from autotune.runner.tasks import Task, TaskMaker
@@ -37,6 +37,7 @@ class Batching:
     goal: str = "memory"
     buckets: int = DEFAULT_BUCKETS
     refill: bool = True
+    """Without it, batches are static and in input order, which is what benchmarks compare with."""
 
 
 @dataclass
@@ -112,14 +113,17 @@ class Runner:
             answer, _ = fastest(self.job, self._prober, shapes_at, *arguments)
         return Bucket(context, answer.size, answer.required, may_grow=answer.limited_by == "cap" and cap < self._cap)
 
+    def _wanted_slots(self, group: Group) -> int:
+        return group.useful_slots if self._batching.batch_size is None else len(group.tasks)
+
     def _outgrown(self, group: Group) -> bool:
         bucket = self.buckets.get(group.context)
-        return bucket is not None and bucket.may_grow and len(group.tasks) > 2 * bucket.batch_size
+        return bucket is not None and bucket.may_grow and self._wanted_slots(group) > 2 * bucket.batch_size
 
     def _bucket(self, group: Group) -> Bucket:
         before = self.buckets.get(group.context)
         if before is None or self._outgrown(group):
-            self.buckets[group.context] = self._size(group.context, min(self._cap, len(group.tasks)))
+            self.buckets[group.context] = self._size(group.context, min(self._cap, self._wanted_slots(group)))
             self.buckets[group.context].requests = before.requests if before else 0
         return self.buckets[group.context]
 
@@ -168,14 +172,18 @@ class Runner:
             bucket.batch_size, bucket.may_grow = smaller, False
             self.recoveries += 1
 
+    def _step_at(self, context: int) -> Step:
+        weights, slot = weight_bytes(self.job.plan), self.job.shapes(self._target, 1, context).kv_bytes
+        return Step(weights, slot, min(self._cap, max(0, self.budget.bytes - weights) // slot))
+
     def run(self, tasks: Iterator[Task]) -> Iterator[Task]:
         """Yield tasks as they finish, which is not in input order."""
-        row = self.job.shapes(self._target, 1).kv_bytes
-        likely = min(self._cap, max(0, self.budget.bytes - weight_bytes(self.job.plan)) // row)
+        steps = {context: self._step_at(context) for context in self._contexts}
+        likely = steps[self.job.context].slots
         window = max(_WINDOW[0], min(8 * likely, _WINDOW[1]), self._batching.batch_size or 0)
         with self._prober:
             # A bucket that goes on from one window to the next keeps its slots filled across the two.
-            groups = in_groups(tasks, self._contexts, window)
+            groups = in_groups(tasks, steps, window, in_order=not self._batching.refill)
             for _, same in itertools.groupby(groups, lambda group: (group.context, self._outgrown(group))):
                 first = next(same)
                 yield from self._run_bucket(self._bucket(first), Queue(itertools.chain([first], same)))  # noqa: B031

@@ -10,7 +10,7 @@ from autotune.runner.tasks import Task
 
 class Scheduler:
     def __init__(self, engine: Engine, stop: Collection[int], refill: bool = True) -> None:
-        """Without `refill`, a batch runs to its end before the next starts, which is what benchmarks compare with."""
+        """Without `refill`, a batch runs to its end before the next starts."""
         self._engine, self._stop, self._refill = engine, stop, refill
         self._slots = idle_slots(engine.shapes)
         self.busy: dict[int, Task] = {}
