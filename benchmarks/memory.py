@@ -55,7 +55,7 @@ def main() -> None:
         large = autotune("estimate", "llama-3-70b", "--memory", "256GiB", cache=folder, watch=True)
         verified = autotune("verify", *MAIN_JOB, "--memory", "2GiB", cache=folder).result
         model, peaks = write_checkpoint(Path(folder, "model")), {}
-        for number, count in enumerate((64, 10_000, 100_000)):  # The first fills the cache.
+        for number, count in enumerate((64, 20_000, 200_000)):  # The first fills the cache.
             lines = (json.dumps({"prompt": f"request {n} " * 2}) + "\n" for n in range(count))
             Path(folder, "in.jsonl").write_text("".join(lines))
             flags = ["--batch-size", 64, "--max-input-length", 32, "--max-output-length", 8, "--temperature", 1]
@@ -74,7 +74,8 @@ def main() -> None:
                     f"{weights or dtype}": in_child(loading, dtype, weights).result
                     for dtype, weights in (("bfloat16", None), ("float32", None), ("bfloat16", "int4"))
                 },
-                "host_memory_100k_over_10k_requests": peaks[100_000] / peaks[10_000],
+                "host_memory_mib": {count: peak / 2**20 for count, peak in list(peaks.items())[1:]},
+                "host_memory_at_10_times_the_requests": peaks[200_000] / peaks[20_000],
             }
         )
 
