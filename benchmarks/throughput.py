@@ -1,6 +1,7 @@
 """Tokens per second beside transformers and llama.cpp: python -m benchmarks.throughput PYTHON_WITH_TRANSFORMERS
 
 SmolLM2-135M in float32, greedy, with the stop token banned. Loading and compiling are left out on all sides.
+It takes about half an hour on 2 cores, and shows each round on stderr.
 """
 
 import json
@@ -96,7 +97,10 @@ def static(size: int) -> Batching:
 
 def medians(model: autotune.Model, lengths: tuple[int, int], **ways: tuple[Requests, Batching]) -> dict[str, float]:
     """Of three rounds, taken in turn so that the machine's drift falls on all alike."""
-    rounds = [{name: ours(model, given, lengths, how) for name, (given, how) in ways.items()} for _ in range(3)]
+    rounds = []
+    for _ in range(3):
+        rounds.append({name: ours(model, given, lengths, how) for name, (given, how) in ways.items()})
+        print(rounds[-1], file=sys.stderr)
     return {name: statistics.median(each[name] for each in rounds) for name in ways}
 
 
@@ -118,6 +122,7 @@ def long_tailed(model: autotune.Model, peer_python: str) -> dict[str, Any]:
         "static": {size: ours(model, requests, lengths, static(size)) for size in SIZES},
         "transformers": transformers(peer_python, requests, *SIZES),
     }
+    print(by_size, file=sys.stderr)
     speeds = medians(
         model,
         lengths,
@@ -133,7 +138,9 @@ def long_tailed(model: autotune.Model, peer_python: str) -> dict[str, Any]:
 
 def main(peer_python: str) -> None:
     model = autotune.load(SMOLLM, dtype="float32")
-    report({"equal": equal_lengths(model, peer_python), "long_tailed": long_tailed(model, peer_python)})
+    equal = equal_lengths(model, peer_python)
+    print(equal, file=sys.stderr)
+    report({"equal": equal, "long_tailed": long_tailed(model, peer_python)})
 
 
 if __name__ == "__main__":
