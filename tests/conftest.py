@@ -20,12 +20,14 @@ local_devices(count=4)
 
 def pytest_addoption(parser):
     parser.addoption("--no-skips", action="store_true", help="fail a test whose compiler or server is not installed")
+    parser.addoption("--without-compiler", choices=["gpu", "tpu"], help="let this compiler's tests skip all the same")
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_makereport(item):
     report = yield
-    if report.skipped and item.config.getoption("--no-skips"):
+    excused = any(mark.args[0] == item.config.getoption("--without-compiler") for mark in item.iter_markers("compiler"))
+    if report.skipped and item.config.getoption("--no-skips") and not excused:
         report.outcome, report.longrepr = "failed", report.longrepr[2]
     return report
 
