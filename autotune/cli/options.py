@@ -128,6 +128,7 @@ def _set_up(verbose: bool) -> None:
             seen.add(str(message))
             note(str(message) if category is AutotuneWarning else first_line(Exception(message)), "warning")
 
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = show
     warnings.simplefilter("always", AutotuneWarning)
     if verbose:

@@ -186,6 +186,12 @@ def test_a_bad_baseline_is_refused(text, said, update, models, invoke):
     assert invoke("check", "--config", models, "--update").returncode == update
 
 
+def test_a_name_that_the_console_cannot_encode_is_escaped(models):
+    models.write_text(MODEL.format('"模型"'), encoding="utf-8")
+    done = command("check", "--config", models, "--update", env={"PYTHONIOENCODING": "cp1252"})
+    assert (done.returncode, r"\u6a21\u578b" in done.stdout) == (0, True), done.stderr
+
+
 def test_a_name_stays_text_in_every_report(models, invoke, tmp_path):
     name = "[red]<b>a|b</b> `x` @all 100%,::\n::error::\x1b[2J&"
     models.write_text(MODEL.format(json.dumps(name)))
