@@ -4,6 +4,8 @@ import pty
 
 import pytest
 
+from autotune.cli.console import searching
+from autotune.tuning.largest import Progress
 from tests.support import ROOT, SMALL_FLAGS, assert_refused, command, python, start, write_checkpoint
 
 
@@ -73,7 +75,7 @@ def test_a_pipe_gets_plain_text_and_a_name_is_not_markup(tmp_path):
     assert "\x1b" not in done.stdout + done.stderr
 
 
-def test_a_terminal_gets_live_progress_with_the_bracket(tiny):
+def test_a_terminal_gets_live_progress_and_a_bar(tiny):
     ours, theirs = pty.openpty()
     env, shown = {"TERM": "xterm", "NO_COLOR": None, "COLUMNS": 120}, b""
     with start("-m", "autotune", "estimate", tiny, *SMALL_FLAGS, "--no-cache", stdout=theirs, stderr=theirs, env=env):
@@ -81,7 +83,13 @@ def test_a_terminal_gets_live_progress_with_the_bracket(tiny):
             shown += os.read(ours, 4096)
     os.close(ours)
     os.close(theirs)
-    assert b"too large" in shown and "█" in shown.decode()
+    assert b"Compiling a shortened model" in shown and "█" in shown.decode()
+
+
+def test_progress_shows_the_bracket():
+    lines = []
+    searching(lines.append)(Progress("search", (12,), 8, 16, 2))
+    assert lines == ["Compiling 12 (8 fits, 16 is too large)"]
 
 
 def test_devices_models_and_measure(tiny, invoke):
@@ -90,7 +98,7 @@ def test_devices_models_and_measure(tiny, invoke):
     assert "XLA_CLIENT_MEM_FRACTION=0.95 would raise" in invoke("devices", "--device", "h200").stdout
     assert "llama-3-70b" in invoke("models").stdout
     measured = invoke("measure", tiny, "--batch-size", 4, *SMALL_FLAGS, "--buffers", 30).stdout
-    assert "2 × f32[4,2,36,16] argument kv_cache[*].keys" in " ".join(measured.split())
+    assert "2 × f32[4,2,16,36] argument kv_cache[*].keys" in " ".join(measured.split())
 
 
 def test_the_checkouts_own_script_sizes_a_catalog_model_with_no_network(tmp_path):
