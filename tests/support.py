@@ -12,6 +12,8 @@ from pathlib import Path
 import numpy as np
 from safetensors.numpy import save_file
 
+from autotune import AutotuneWarning
+
 ROOT = Path(__file__).resolve().parents[1]
 DATA = ROOT / "tests" / "data"
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -112,6 +114,11 @@ def assert_refused(done, code, *phrases):
     assert "Unexpected" not in errors[0]
     for phrase in phrases:
         assert phrase in errors[0]
+
+
+def own_warnings(caught):
+    """The garbage collector can add a warning about anything at any time."""
+    return [str(each.message) for each in caught if each.category is AutotuneWarning]
 
 
 def free_port():

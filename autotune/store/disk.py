@@ -6,6 +6,7 @@ import shutil
 import sqlite3
 import stat
 import warnings
+import weakref
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -83,6 +84,7 @@ class Disk:
             # diskcache's own culling can remove the entry just written, so `shrink` does that job.
             options = {"eviction_policy": "least-recently-used", "cull_limit": 0, "disk_min_file_size": 0}
             cache = diskcache.Cache(str(index.parent), timeout=10, disk=_NoPickle, **options)
+            weakref.finalize(self, cache.close)
             self._opened[name] = index.stat().st_ino, cache
         return self._opened[name][1]
 

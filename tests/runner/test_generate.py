@@ -13,7 +13,7 @@ from autotune.lm.engine import Engine
 from autotune.runner.api import complete, in_order
 from autotune.runner.runner import Batching, Runner
 from autotune.sizing.job import make_job
-from tests.support import DATA, SMALL, SMOLLM, family, python, random_tensors, write_checkpoint
+from tests.support import DATA, SMALL, SMOLLM, family, own_warnings, python, random_tensors, write_checkpoint
 
 CASES = json.loads((DATA / "smollm2-135m-greedy.json").read_text(encoding="utf-8"))["cases"]
 
@@ -111,7 +111,7 @@ def test_a_bad_request_becomes_an_error_and_the_job_goes_on(tiny):
         results = list(autotune.generate(tiny, ["a" * 24, *bad.values(), np.array([4, 5]), "b", "c"], **SMALL))
     assert [each.finish_reason for each in results] == ["length", *["error"] * len(bad), *["length"] * 3]
     assert all(said in result.error for said, result in zip(bad, results[1:], strict=False))
-    assert (len(warned), results[1].id) == (len(bad), 7)
+    assert (len(own_warnings(warned)), results[1].id) == (len(bad), 7)
 
 
 def test_an_estimate_leads_to_completions_with_no_further_compile(tiny):

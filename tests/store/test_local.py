@@ -22,7 +22,7 @@ from autotune.store import admin
 from autotune.store.cache import Cache, local_disk
 from autotune.store.entry import Entry, Key, decode, encode
 from autotune.tuning import probe
-from tests.support import SMALL, SMALL_FLAGS, python, start, wait_for
+from tests.support import SMALL, SMALL_FLAGS, own_warnings, python, start, wait_for
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 
@@ -88,14 +88,19 @@ def test_the_folder_is_private_and_one_that_others_can_write_is_not_loaded_from(
     (empty_cache / "local").chmod(0o770)
     with pytest.warns(AutotuneWarning, match="other users can write") as warned:
         assert tune_and_run() == 1
-    assert len(warned) == 1
+    assert len(own_warnings(warned)) == 1
 
 
 def test_an_unwritable_cache_is_one_warning(empty_cache):
     empty_cache.write_text("a file")
     with pytest.warns(AutotuneWarning, match="AUTOTUNE_CACHE_DIR") as warned:
         assert [tune_and_run(), tune_and_run()] == [1, 1]
-    assert len(warned) == 1
+    assert len(own_warnings(warned)) == 1
+
+
+def test_no_index_is_left_open_at_exit(empty_cache):
+    done = python("-X", "dev", "-m", "autotune", "cache", "stats")
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 def estimate_in_a_process(model, *first):

@@ -13,7 +13,7 @@ import autotune
 from autotune import AutotuneError
 from autotune.store import admin, backends, shared
 from tests import servers
-from tests.support import SMALL_FLAGS, free_port, read_lines, write_lines
+from tests.support import SMALL_FLAGS, free_port, own_warnings, read_lines, write_lines
 
 SECRET = "a secret for tests"
 
@@ -38,7 +38,7 @@ def work():
         warnings.simplefilter("always")
         tuned = autotune.tune(lambda x: x * 3, lambda n: np.zeros(n, "float32"), memory="1MiB", max_batch_size=1)
         assert tuned.compiled(np.ones(1, "float32")) == 3
-    return tuned.compiles, [str(each.message) for each in caught]
+    return tuned.compiles, own_warnings(caught)
 
 
 @pytest.fixture(params=["file", "service", "nginx", "weed"])
