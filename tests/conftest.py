@@ -19,6 +19,7 @@ local_devices(count=4)
 
 
 def pytest_addoption(parser):
+    parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
     parser.addoption("--no-skips", action="store_true", help="fail a test whose compiler or server is not installed")
     parser.addoption("--without-compiler", choices=["gpu", "tpu"], help="let this compiler's tests skip all the same")
 
@@ -34,9 +35,12 @@ def pytest_runtest_makereport(item):
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "compiler(platform): needs the GPU or TPU compiler")
+    config.addinivalue_line("markers", "slow: left out without --slow, to keep a plain run under 10 minutes on 2 cores")
 
 
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
+        pytest.skip("slow: pass --slow to run it")
     for mark in item.iter_markers("compiler"):
         if not has_compiler(mark.args[0]):
             pytest.skip(f"the {mark.args[0].upper()} compiler is not installed: extras gpu-compiler and tpu")

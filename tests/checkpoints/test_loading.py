@@ -54,6 +54,7 @@ def test_quantized_weights_are_within_a_step(weights, steps):
         ("llama", {"dtype": "float16"}, 0.01),
     ],
 )
+@pytest.mark.slow
 def test_smaller_formats_move_the_logits_a_little(name, options, most, tmp_path):
     lengths = {"max_input_length": 300, "max_output_length": 1, "top_logits": VOCABULARY}
     found = np.stack(
@@ -72,6 +73,7 @@ def test_weights_lie_in_their_shards(tiny):
         assert [shard.data.shape for shard in array.addressable_shards] == [shape] * 4
 
 
+@pytest.mark.slow
 def test_a_vocabulary_that_does_not_divide_is_padded_and_never_chosen(tmp_path):
     folder = write_checkpoint(tmp_path, vocab_size=61)
     tensors = load_file(folder / "model.safetensors")

@@ -75,6 +75,7 @@ def test_a_pipe_gets_plain_text_and_a_name_is_not_markup(tmp_path):
     assert "\x1b" not in done.stdout + done.stderr
 
 
+@pytest.mark.slow
 def test_a_terminal_gets_live_progress_and_a_bar(tiny):
     ours, theirs = pty.openpty()
     env, shown = {"TERM": "xterm", "NO_COLOR": None, "COLUMNS": 120}, b""

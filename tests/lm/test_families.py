@@ -20,7 +20,7 @@ def assert_matches_transformers(name, folder, **options):
     np.testing.assert_allclose(np.stack(list(map(logits_of, results))), expected, rtol=0, atol=1e-4)
 
 
-@pytest.mark.parametrize("tp", [1, 2])
+@pytest.mark.parametrize("tp", [1, pytest.param(2, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_logits_match_transformers(name, tp, tmp_path):
     assert_matches_transformers(name, tmp_path, tp=tp)

@@ -36,6 +36,7 @@ def test_links_lead_somewhere_and_commands_parse(page):
         command.make_context("autotune", words)
 
 
+@pytest.mark.slow
 def test_the_library_examples_run():
     models, functions = (python("-c", block) for block in blocks(ROOT / "docs/library.md", "python"))
     assert "Tokyo" in models.stdout, models.stderr

@@ -50,7 +50,7 @@ def test_a_long_prompt_gets_an_error_line_and_a_warning(tiny, tmp_path, invoke):
     assert (done.returncode, "warning: Line 3" in done.stderr, "1 of them errors" in done.stdout) == (0, True, True)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("how", [signal.SIGKILL, pytest.param(signal.SIGINT, marks=pytest.mark.slow)])
 def test_an_interrupted_job_resumes_with_no_line_lost_or_doubled(how, tiny, tmp_path, invoke):
     records = [{"prompt": f"p{n % 500}", "max_output_length": 1 + n * 7 % 12} for n in range(4000)]
     arguments = ["run", tiny, write_lines(tmp_path / "in.jsonl", records), *FLAGS, "--temperature", 1, "-o"]

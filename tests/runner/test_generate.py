@@ -28,7 +28,9 @@ def tokens(model, given, **options):
     return [each.token_ids for each in autotune.generate(model, given, **SMALL | {"batch_size": 4} | options)]
 
 
-@pytest.mark.parametrize("batch", [1, 3, None])
+@pytest.mark.parametrize(
+    "batch", [pytest.param(1, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.slow), None]
+)
 def test_smollm_gives_the_reference_tokens_at_any_batch_size(batch):
     options = {"max_input_length": 320, "max_output_length": 24, "dtype": "float32", "batch_size": batch}
     results = autotune.generate(SMOLLM, [case["request"] for case in CASES], temperature=0, **options)
@@ -58,6 +60,7 @@ def test_tokens_depend_on_neither_scheduler_nor_bucket_nor_slot_nor_batch(sampli
     assert runners[2].generated_tokens == sum(map(len, outputs[2]))
 
 
+@pytest.mark.slow
 def test_a_large_int8_cache_gives_the_tokens_of_a_small_one(tiny):
     """A large one is attended to a few slots at a time, and 301 slots leave a remainder."""
     options = {"kv_dtype": "int8", "max_output_length": 488, "buckets": 1}
@@ -167,6 +170,7 @@ print(json.dumps([each.token_ids for each in autotune.generate(model, given, **o
 """
 
 
+@pytest.mark.slow
 def test_recovery_from_a_real_allocation_failure(tmp_path):
     folder = write_checkpoint(tmp_path, head_dim=320)  # 300 slots need 1.5 GiB of KV cache.
     wider = {"q_proj": [1280, 64], "k_proj": [640, 64], "v_proj": [640, 64], "o_proj": [64, 1280]}

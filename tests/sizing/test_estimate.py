@@ -26,6 +26,7 @@ def test_the_main_job_and_its_repeat_which_needs_no_jax(empty_cache):
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in again.stderr.splitlines()}
 
 
+@pytest.mark.slow
 def test_estimating_needs_only_a_config_and_leaves_no_arrays(tiny, tmp_path):
     (tmp_path / "config.json").write_bytes(b"\xef\xbb\xbf" + (tiny / "config.json").read_bytes())
     gc.collect()
@@ -52,6 +53,7 @@ def test_a_loaded_model_counts_its_weights_once(tiny):
         autotune.estimate(autotune.load(tiny), dtype="bfloat16", **SMALL)
 
 
+@pytest.mark.slow
 def test_the_longest_output_at_a_batch(tiny):
     options = {"max_input_length": 24, "memory": "16MiB"}
     found = autotune.estimate(tiny, batch_size=100, solve="context", **options)
@@ -82,6 +84,7 @@ def test_the_throughput_goal_is_timed_once(tiny):
     assert (again.throughput, again.compiles) == (found.throughput, 0)
 
 
+@pytest.mark.slow
 def test_a_sweep_as_csv_and_a_picture(tmp_path, invoke, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write_checkpoint(tmp_path / "=1+$1")
@@ -95,7 +98,7 @@ def test_a_sweep_as_csv_and_a_picture(tmp_path, invoke, monkeypatch):
     assert "8      12      2" in invoke("sweep", "=1+$1", *flags).stdout
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("bfloat16", marks=pytest.mark.slow)])
 def test_verify_observes_about_what_was_predicted(tmp_path, dtype):
     """With two layers, a hidden copy of one layer's keys would add a quarter."""
     (tmp_path / "config.json").write_text(json.dumps(family("llama")["config"] | {"head_dim": 64}))

@@ -68,6 +68,7 @@ def test_it_stops_at_exactly_the_goal_and_can_be_asked_again(goal, tiny, tmp_pat
     assert contents(tmp_path / "out") == before
 
 
+@pytest.mark.slow
 def test_a_killed_collection_resumes_to_the_same_traces(tiny, tmp_path, invoke):
     data = write_lines(tmp_path / "in.jsonl", [{"messages": chat(str(n % 70), "a", "b")} for n in range(1500)])
     arguments = ["traces", "collect", tiny, data, *FLAGS, "--temperature", 1, "--tokens", 30_001, "-o"]

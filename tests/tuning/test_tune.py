@@ -171,6 +171,7 @@ def test_a_missing_zero_or_absurd_analysis_is_an_error(figures):
         read_memory(analysis, SimpleNamespace(argument_bytes=10 * bool(figures and figures[0]), constant_bytes=0))
 
 
+@pytest.mark.slow
 def test_the_training_example_runs_and_donates(invoke, monkeypatch):
     assert "loss 2." in python(ROOT / "examples" / "train_step.py").stdout
     monkeypatch.chdir(ROOT)
