@@ -148,12 +148,18 @@ from autotune.store.cache import Cache
 from autotune.store.entry import Entry, Key
 rng, key, hits = random.Random(0), Key("executable", {}), 0
 for round in range(100):
+    heard, said = os.pipe()
     if not (child := os.fork()):
         while True:
             Cache().put(key, Entry("executable", "x", 0, {}, bytes([round]) * 2**20))
+            os.write(said, b".")
+    os.close(said)
+    if round % 2:  # The other rounds may kill it while it opens the cache.
+        assert os.read(heard, 1)
     time.sleep(rng.uniform(0, 0.03))
     os.kill(child, signal.SIGKILL)
     os.wait()
+    os.close(heard)
     if not (child := os.fork()):
         found = Cache().get(key)
         os._exit(0 if found is None else 1 if found.payload == found.payload[:1] * 2**20 else 2)
@@ -166,7 +172,7 @@ print(hits)
 
 def test_a_hundred_kills_during_writes_leave_whole_entries(empty_cache):
     done = python("-c", KILLED_WRITERS)
-    assert (int(done.stdout) > 0, done.stderr) == (True, "")
+    assert (int(done.stdout) >= 99, done.stderr) == (True, "")
     assert (admin.verify()["removed"], len(files(empty_cache))) == (0, 1)
 
 
