@@ -167,8 +167,10 @@ class Runner:
                 f"{self._target.name} ran out of memory at batch {bucket.batch_size} ({problem[:100]}), so the job "
                 f"goes on at batch {smaller} and redoes {len(unfinished)} requests; --headroom leaves more room."
             )
-            self.generated_tokens -= sum(len(task.tokens) for task in unfinished)
-            queue.put_back([task.restarted() for task in unfinished])
+            for task in unfinished:
+                self.generated_tokens -= len(task.tokens)
+                task.restart()
+            queue.put_back(unfinished)
             bucket.batch_size, bucket.may_grow = smaller, False
             self.recoveries += 1
 

@@ -38,8 +38,9 @@ class Task:
     def length(self) -> int:
         return len(self.prompt) + self.limit
 
-    def restarted(self) -> "Task":
-        return Task(self.index, self.id, self.prompt, self.limit, self.key)
+    def restart(self) -> None:
+        """In place, since callers hold on to the tasks that they hand to the runner."""
+        self.tokens, self.top = [], []
 
     def top_arrays(self) -> tuple[np.ndarray, np.ndarray]:
         ids, logits = zip(*self.top, strict=True)

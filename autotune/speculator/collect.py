@@ -74,7 +74,6 @@ def _finished(runner: Runner, prefixes: Iterator[Prefix], wanted: Callable[[], i
         ran = False
         for task in runner.run(itertools.islice(queue, wanted())):
             ran = True
-            waiting[task.index] = (*waiting[task.index][:3], task)  # A new one, if memory ran out and it began again.
             done.add(task.index)
             yield from ready()
     yield from ready()
