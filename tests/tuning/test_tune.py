@@ -44,6 +44,7 @@ def test_the_answer_is_what_jax_itself_compiles_to(empty_cache):
     assert needs(tuned.batch_size + 1) == tuned.next_required_bytes
     assert sum(tuned.breakdown.values()) == tuned.required_bytes
     assert tuned.compiles == sum(len(event.sizes) for event in events) <= 6
+    assert events[-1].fits <= tuned.batch_size < events[-1].too_large
 
     again = autotune.tune(layer, layer_args, memory="8MiB")
     weights, x = np.eye(256, dtype="float32"), np.ones((tuned.batch_size, 256), "float32")
