@@ -9,17 +9,17 @@ from typing import TYPE_CHECKING
 from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError
 
 if TYPE_CHECKING:
+    from autotune.batch.api import generate
+    from autotune.batch.requests import Completion
     from autotune.checkpoints.export import export
     from autotune.checkpoints.model import Model, load
-    from autotune.runner.api import generate
-    from autotune.runner.requests import Completion
+    from autotune.search.session import Progress
     from autotune.sizing.api import estimate, measure
     from autotune.sizing.results import Estimate, Measurement
     from autotune.sizing.verify import Verification, verify
     from autotune.speculator.table import Speculator
-    from autotune.tuning.cached import cached_jit
-    from autotune.tuning.largest import Progress
-    from autotune.tuning.tune import FunctionMeasurement, Tuned, measure_function, tune
+    from autotune.workloads.function.cached import cached_jit
+    from autotune.workloads.function.tune import FunctionMeasurement, Tuned, measure_function, tune
 
 __version__ = "0.1.0"
 
@@ -50,15 +50,15 @@ __all__ = [
 _MODULES = {
     "checkpoints.export": ("export",),
     "checkpoints.model": ("Model", "load"),
-    "runner.api": ("generate",),
-    "runner.requests": ("Completion",),
+    "batch.api": ("generate",),
+    "batch.requests": ("Completion",),
     "sizing.api": ("estimate", "measure"),
     "sizing.results": ("Estimate", "Measurement"),
     "sizing.verify": ("Verification", "verify"),
     "speculator.table": ("Speculator",),
-    "tuning.cached": ("cached_jit",),
-    "tuning.largest": ("Progress",),
-    "tuning.tune": ("FunctionMeasurement", "Tuned", "measure_function", "tune"),
+    "workloads.function.cached": ("cached_jit",),
+    "search.session": ("Progress",),
+    "workloads.function.tune": ("FunctionMeasurement", "Tuned", "measure_function", "tune"),
 }
 
 if not TYPE_CHECKING:

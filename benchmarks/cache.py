@@ -1,13 +1,18 @@
 """What the cache saves, for one program, a second machine and twenty checks: python -m benchmarks.cache"""
 
+import io
 import statistics
+import subprocess
+import sys
+import tarfile
 import tempfile
 import time
 from pathlib import Path
 
-from benchmarks.common import MAIN_JOB, autotune, in_child, report
+from benchmarks.common import MAIN_JOB, ROOT, autotune, in_child, report, run
 from tests.servers import service
 
+RELEASE = "e3b6304"
 CHECK = """
 [[checks]]
 name = "{0}"
@@ -18,42 +23,42 @@ batch-size = {0}
 """
 
 
-def until_ready(ours: bool) -> float:
-    """Seconds from the end of the imports to SmolLM2-135M's executable. JAX's cache is set by the environment."""
+def until_ready() -> float:
+    """Seconds from the end of the imports to all of SmolLM2-135M's executables."""
     import jax
 
-    from autotune.lm import layout
-    from autotune.sizing.job import make_job
-    from autotune.tuning.probe import Prober
+    from autotune.engine import stages  # noqa: F401 - imported before the clock starts
+    from autotune.sizing.sessions import open_session
+    from autotune.workloads.generation import Generation
+    from autotune.workloads.job import make_job
 
-    devices, start = jax.devices(), time.perf_counter()
-    job = make_job("smollm2-135m", dtype="float32", max_input_length=512, max_output_length=128)
-    shapes = job.shapes(job.target(), 32)
-    if ours:
-        with Prober(job.target()) as prober:
-            prober.executable(job.program(shapes))
-    else:
-        layout.lower(shapes, devices).compile()
+    jax.devices()
+    start = time.perf_counter()
+    job, session = open_session(
+        make_job("smollm2-135m", dtype="float32", max_input_length=512, max_output_length=128), 32
+    )
+    with session:
+        Generation(job, session.target).load(session, 32)
     return time.perf_counter() - start
 
 
 def readiness(folder: str) -> dict[str, float]:
-    ways = {
-        "compiling": (False, {}),
-        "jax_cache": (False, {"JAX_COMPILATION_CACHE_DIR": f"{folder}/jax"}),
-        "autotune": (True, {"AUTOTUNE_CACHE_DIR": folder}),
-    }
+    archive = subprocess.run(["git", "archive", RELEASE], cwd=ROOT, check=True, capture_output=True).stdout
+    with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+        files.extractall(f"{folder}/release", filter="data")
+    cpu, script = {"JAX_PLATFORMS": "cpu"}, ROOT / "benchmarks/peers/release_ready.py"
+    release = cpu | {"PYTHONPATH": f"{folder}/release", "JAX_COMPILATION_CACHE_DIR": f"{folder}/jax"}
     rounds = [
         {
-            name: in_child(until_ready, ours, env=env | {"JAX_PLATFORMS": "cpu"}).result
-            for name, (ours, env) in ways.items()
+            "compiling": in_child(until_ready, env=cpu | {"AUTOTUNE_CACHE_DIR": f"{folder}/empty-{number}"}).result,
+            "jax_cache_on_the_release": run(sys.executable, script, env=release).result,
+            "autotune": in_child(until_ready, env=cpu | {"AUTOTUNE_CACHE_DIR": folder}).result,
         }
-        for _ in range(4)
+        for number in range(6)
     ]
-    seconds = {name: statistics.median(each[name] for each in rounds[1:]) for name in ways}
-    return seconds | {
-        f"times_faster_than_{name}": seconds[name] / seconds["autotune"] for name in ("compiling", "jax_cache")
-    }
+    seconds = {name: statistics.median(each[name] for each in rounds[1:]) for name in rounds[0]}
+    slower = [name for name in seconds if name != "autotune"]
+    return seconds | {f"times_faster_than_{name}": seconds[name] / seconds["autotune"] for name in slower}
 
 
 def second_machine(folder: str) -> dict[str, list[int]]:

@@ -38,7 +38,12 @@ def resident(process: psutil.Process) -> int:
 
 def run(*command: object, env: dict[str, Any] | None = None, seconds: float = 3600, watch: bool = False) -> Finished:
     """Run a command that prints JSON, or nothing."""
-    changed = {name: str(value) for name, value in {**os.environ, **(env or {})}.items() if value is not None}
+    given = {
+        **os.environ,
+        "PYTHONDONTWRITEBYTECODE": None,
+        **(env or {}),
+    }  # As in an install, Python keeps its bytecode.
+    changed = {name: str(value) for name, value in given.items() if value is not None}
     with tempfile.TemporaryFile("w+") as out, tempfile.TemporaryFile("w+") as err:
         start, peak = time.perf_counter(), 0
         child = psutil.Popen(list(map(str, command)), stdout=out, stderr=err, env=changed, cwd=ROOT)

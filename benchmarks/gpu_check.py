@@ -63,43 +63,61 @@ def gradient() -> tuple[Any, ...]:
 
 
 def speed(model: str, batch: int, length: int, description: str | None) -> dict[str, float]:
-    """Tokens per second for whole requests. With a description, through an executable compiled for no device."""
+    """Of whole requests, and of one decoding step. With a description, through executables compiled for no device."""
     import numpy as np
 
     from autotune.devices.local import devices_of
-    from autotune.lm.engine import Engine, random_decoder, sampling_arrays
-    from autotune.runner.scheduler import Scheduler
-    from autotune.runner.tasks import Task
-    from autotune.sizing.fit import floor_bytes
-    from autotune.sizing.job import make_job
-    from autotune.tuning.probe import Prober
+    from autotune.engine.engine import Engine
+    from autotune.engine.sampler import make_sampling
+    from autotune.engine.scheduler import Counts, Scheduler
+    from autotune.engine.task import Task
+    from autotune.engine.trial import seconds_of, trial_step
+    from autotune.model.placement import random_weights
+    from autotune.sizing.sessions import open_session
+    from autotune.workloads.generation import Generation
+    from autotune.workloads.job import make_job
 
-    job = make_job(model, max_input_length=length, max_output_length=length)
-    target = job.target()
-    shapes, devices = job.shapes(target, batch), devices_of(target)
-    program = job.program(shapes)
-    if description:
-        from jax.experimental import serialize_executable, topologies
+    job, session = open_session(make_job(model, max_input_length=length, max_output_length=length), batch)
+    workload, devices = Generation(job, session.target), devices_of(session.target)
+    shapes, vocabulary = workload.shapes(batch), job.spec.architecture.vocabulary
+    with session:
+        executables = (
+            compiled_without(description, workload.programs(batch), devices)
+            if description
+            else workload.load(session, batch)
+        )
+    weights = random_weights(job.spec, devices)
+    engine = Engine(shapes, workload.stages(batch), executables, weights, make_sampling(vocabulary))
+    engine.touch_pages()
+    step = trial_step(shapes, shapes.rung_for(batch), job.context - 1)
+    step_seconds = seconds_of(engine, step)
+    # The layers and the head are read once, and each row's pages. An embedding that is not the head is only looked up.
+    unread = 0 if job.spec.architecture.tied else weights.outer["embedding"].nbytes
+    step_bytes = job.spec.weight_bytes - unread + shapes.kv_bytes * step.used / batch
 
-        from autotune.devices.resolve import Hardware
-        from autotune.tuning.compiler import compile_programs
+    short, counts = min(128, length), Counts()
+    prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, short), dtype=np.int32)
+    tasks = (Task(n, None, prompt, short, np.zeros(2, np.uint32)) for n, prompt in enumerate(prompts))
+    start = time.perf_counter()
+    list(Scheduler(shapes, engine.start, lambda _: False, counts).run(tasks))
+    return {
+        "tokens_per_second": counts.generated_tokens / (time.perf_counter() - start),
+        "decoding_rows": step.used,
+        "decoding_step_seconds": step_seconds,
+        "decoding_bytes_per_second": step_bytes / step_seconds,
+    }
 
-        absent = topologies.get_topology_desc(**Hardware(description).target().topology).devices
-        stored = serialize_executable.serialize(compile_programs([program], absent)[0].executable)
-        executable = serialize_executable.deserialize_and_load(*stored, devices[0].client, devices)
-    else:
-        with Prober(target) as prober:
-            executable = prober.executable(program)
-    vocabulary = job.plan.architecture.vocabulary
-    scheduler = Scheduler(
-        Engine(executable, shapes, random_decoder(job.plan, devices), sampling_arrays(vocabulary)), ()
-    )
-    for limit in (2, length):  # The first warms up.
-        prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, length), dtype=np.int32)
-        tasks = (Task(n, None, prompt, limit, np.zeros(2, np.uint32)) for n, prompt in enumerate(prompts))
-        start = time.perf_counter()
-        made = sum(len(task.tokens) for task in scheduler.run(tasks, int))
-    return {"tokens_per_second": made / (time.perf_counter() - start), "bytes_per_step": floor_bytes(shapes)}
+
+def compiled_without(description: str, programs: Any, devices: Any) -> dict[Any, Any]:
+    from jax.experimental import serialize_executable, topologies
+
+    from autotune.devices.resolve import Hardware
+    from autotune.search.compiler import compile_programs
+
+    absent = topologies.get_topology_desc(**Hardware(description).target().topology).devices
+    stored = (serialize_executable.serialize(outcome.executable) for outcome in compile_programs(programs, absent))
+    loaded = (serialize_executable.deserialize_and_load(*each, devices[0].client, devices) for each in stored)
+    return dict(zip(programs, loaded, strict=True))
 
 
 class Checks:
@@ -156,13 +174,9 @@ class Checks:
         return figures | {"ok": all(abs(each["over_figure_with_device"] - 1) < 0.01 for each in figures.values())}
 
     def speed(self, batch: int, description: Path | None = None) -> dict[str, Any]:
-        found = in_child(
-            speed, self.options.model, batch, min(128, self.options.length), description, **self.child()
-        ).result
+        found = in_child(speed, self.options.model, batch, self.options.length, description, **self.child()).result
         if self.card.exists() and (bandwidth := re.search(r"memory_bandwidth: (\d+)", self.card.read_text())):
-            found["of_bandwidth_limit"] = found["tokens_per_second"] / (
-                batch * int(bandwidth[1]) / found["bytes_per_step"]
-            )
+            found["decoding_share_of_bandwidth"] = found["decoding_bytes_per_second"] / int(bandwidth[1])
         return found | {"ok": True, "batch_size": batch}
 
     def transformers(self, batch: int) -> dict[str, Any]:
@@ -189,6 +203,9 @@ class Checks:
                 steps["figures without the device"] = self.attempt(self.without_the_device, device["kind"], first)
                 steps["functions"] = self.attempt(self.functions)
             steps["speed"] = self.attempt(self.speed, batch)
+            if on_gpu:
+                steps["speed of one row"] = self.attempt(self.speed, 1)
+                steps["speed at the largest batch"] = self.attempt(self.speed, first["batch_size"])
             steps["speed of transformers"] = self.attempt(self.transformers, batch)
         for setting in list(SETTINGS)[1 : None if on_gpu else 2]:
             steps[f"runs: {setting}"] = self.attempt(self.runs, setting)

@@ -15,25 +15,22 @@ def loading(dtype: str, weights: str | None) -> dict[str, float]:
     import autotune
     from autotune.checkpoints import reader  # noqa: F401 - imported before the count starts
     from autotune.devices.resolve import Hardware
-    from autotune.lm import layout  # noqa: F401
+    from autotune.model import placement  # noqa: F401
     from autotune.sizing.peak import observe
 
     held: list[Any] = []
     [peak] = observe(
         Hardware().target(), lambda: held.append(autotune.load(SMOLLM, dtype=dtype, weights=weights))
     ).values()
-    decoder = held[0]._decoder
-    size, largest = sum(leaf.nbytes for leaf in jax.tree.leaves(decoder)), decoder.embedding.nbytes
-    allowed = size + largest + decoder.layers[0].down.weight.nbytes
+    loaded = held[0]._weights
+    size, largest = sum(leaf.nbytes for leaf in jax.tree.leaves(loaded)), loaded.outer["embedding"].nbytes
+    allowed = size + largest + loaded.layers[0]["down.weight"].nbytes
     return {"model_mib": size / 2**20, "peak_mib": peak / 2**20, "model_and_two_largest_mib": allowed / 2**20}
 
 
 def real_run() -> dict[str, float]:
-    """The real weights and real prompts, from before the weights load to the last token."""
+    """The real weights, and prompts that fill the pool, from before the weights load to the last token."""
     import autotune
-    from autotune.runner.api import complete
-    from autotune.runner.runner import Batching, Runner
-    from autotune.sizing.job import make_job
     from autotune.sizing.peak import observe
 
     options: Any = {
@@ -44,9 +41,10 @@ def real_run() -> dict[str, float]:
         "memory": "2GiB",
     }
     found = autotune.estimate(SMOLLM, **options)
-    runner = Runner(make_job(SMOLLM, **options), Batching(buckets=1), {"temperature": 0.8, "top_p": 0.9})
-    prompts = [{"prompt": "Once upon a time " * 10, "max_output_length": 20}] * found.batch_size
-    [growth] = observe(found._job.target(), lambda: list(complete(runner, prompts))).values()
+    list(autotune.generate(found, [{"token_ids": [5], "max_output_length": 2}]))  # Imports are no part of the growth.
+    prompts = [[100 + row + position for position in range(512)] for row in range(found.batch_size)]
+    sampling: Any = {"temperature": 0.8, "top_p": 0.9, "banned_tokens": [2]}
+    [growth] = observe(found._job.target(), lambda: list(autotune.generate(found, prompts, **sampling))).values()
     return {"predicted_gib": found.required_bytes / GIB, "growth_over_predicted": growth / found.required_bytes}
 
 

@@ -27,7 +27,7 @@ PREFIXES = [
 
 
 def top_logits(**options: Any) -> list[dict[int, float]]:
-    shapes = {"max_input_length": 96, "max_output_length": 1, "top_logits": 1024, "batch_size": 32, "buckets": 1}
+    shapes = {"max_input_length": 96, "max_output_length": 1, "top_logits": 1024, "batch_size": 32}
     results = autotune.generate(SMOLLM, PREFIXES, **shapes | {"dtype": "float32"} | options)
     return [dict(zip(each.top_token_ids[0], each.top_logits[0], strict=True)) for each in results]
 

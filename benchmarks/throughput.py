@@ -1,7 +1,7 @@
 """Tokens per second beside transformers and llama.cpp: python -m benchmarks.throughput PYTHON_WITH_TRANSFORMERS
 
 SmolLM2-135M in float32, greedy, with the stop token banned. Loading and compiling are left out on all sides.
-It takes about half an hour on 2 cores, and shows each round on stderr.
+It takes about ten minutes on 2 cores.
 """
 
 import json
@@ -20,16 +20,16 @@ from typing import Any
 from huggingface_hub import hf_hub_download
 
 import autotune
-from autotune.runner.api import complete
-from autotune.runner.runner import Batching, Runner
-from autotune.sizing.job import make_job
+from autotune.batch.api import complete
+from autotune.batch.pools import Batching
+from autotune.batch.runner import Runner
+from autotune.workloads.job import make_job
 from benchmarks.common import ROOT, SMOLLM, report, run
 from tests.gguf_writer import write_gguf
 from tests.servers import request
 from tests.support import free_port, is_listening, wait_for
 
 Requests = list[dict[str, Any]]
-SIZES = (8, 16, 32)
 
 
 def make_requests(count: int, prompts: tuple[int, int], answers: tuple[int, int]) -> Requests:
@@ -48,9 +48,9 @@ def make_requests(count: int, prompts: tuple[int, int], answers: tuple[int, int]
     ]
 
 
-def ours(model: autotune.Model, requests: Requests, lengths: tuple[int, int], batching: Batching) -> float:
+def ours(model: autotune.Model, requests: Requests, lengths: tuple[int, int]) -> float:
     job = make_job(model, max_input_length=lengths[0], max_output_length=lengths[1])
-    runner = Runner(job, batching, {"banned_tokens": [2]})
+    runner = Runner(job, Batching(), {"banned_tokens": [2]})
     made = sum(len(each.token_ids) for each in complete(runner, requests))
     assert made == sum(each["max_output_length"] for each in requests)
     return runner.summary()["tokens_per_second"]
@@ -91,49 +91,28 @@ def llama_cpp(requests: Requests, slots: int) -> float:
                 server.kill()
 
 
-def static(size: int) -> Batching:
-    return Batching(size, buckets=1, refill=False)
-
-
-def medians(model: autotune.Model, lengths: tuple[int, int], **ways: tuple[Requests, Batching]) -> dict[str, float]:
-    """Of three rounds, taken in turn so that the machine's drift falls on all alike."""
-    rounds = []
-    for _ in range(3):
-        rounds.append({name: ours(model, given, lengths, how) for name, (given, how) in ways.items()})
-        print(rounds[-1], file=sys.stderr)
-    return {name: statistics.median(each[name] for each in rounds) for name in ways}
-
-
 def with_ratios(speeds: dict[str, float]) -> dict[str, float]:
-    others = [name for name in speeds if name != "continuous"]
-    return speeds | {f"over_{name}": speeds["continuous"] / speeds[name] for name in others}
+    others = [name for name in speeds if name != "autotune"]
+    return speeds | {f"over_{name}": speeds["autotune"] / speeds[name] for name in others}
 
 
-def equal_lengths(model: autotune.Model, peer_python: str) -> dict[str, Any]:
+def equal_lengths(model: autotune.Model, peer_python: str) -> dict[str, float]:
+    """Medians of three rounds, taken in turn so that the machine's drift falls on both alike."""
     requests = make_requests(32, (64, 64), (64, 64))
-    speeds = medians(model, (64, 64), continuous=(requests, Batching()), static=(requests, static(32)))
-    return with_ratios(speeds | {"transformers": max(transformers(peer_python, requests, 32, 32).values())})
+    rounds = [(ours(model, requests, (64, 64)), transformers(peer_python, requests, 32)["32"]) for _ in range(3)]
+    mine, theirs = map(statistics.median, zip(*rounds, strict=True))
+    return with_ratios({"autotune": mine, "transformers": theirs})
 
 
-def long_tailed(model: autotune.Model, peer_python: str) -> dict[str, Any]:
-    """The continuous scheduler chooses its own batch. The others get their best."""
-    requests, lengths = make_requests(128, (8, 256), (4, 128)), (256, 128)
-    by_size = {
-        "static": {size: ours(model, requests, lengths, static(size)) for size in SIZES},
-        "transformers": transformers(peer_python, requests, *SIZES),
+def long_tailed(model: autotune.Model, peer_python: str) -> dict[str, float]:
+    requests = make_requests(128, (8, 256), (4, 128))
+    speeds = {
+        "autotune": ours(model, requests, (256, 128)),
+        "transformers": transformers(peer_python, requests, 32)["32"],
     }
-    print(by_size, file=sys.stderr)
-    speeds = medians(
-        model,
-        lengths,
-        continuous=(requests, Batching()),
-        static=(requests, static(max(SIZES, key=by_size["static"].get))),
-        static_sorted_by_answer=(sorted(requests, key=lambda each: -each["max_output_length"]), static(32)),
-    )
-    speeds["transformers"] = max(by_size["transformers"].values())
     if shutil.which("llama-server"):
         speeds["llama_cpp"] = llama_cpp(requests, 16)
-    return with_ratios(speeds) | {"by_batch_size": by_size}
+    return with_ratios(speeds)
 
 
 def main(peer_python: str) -> None:

@@ -14,9 +14,9 @@ from autotune.devices.settings import compiler_settings
 from autotune.devices.target import Platform, compiler_versions
 from autotune.documents import read_json, require_version, write_atomically
 from autotune.errors import AutotuneError
-from autotune.tuning.probe import METHOD
-from autotune.tuning.results import Inspected
-from autotune.tuning.scratch import assumed_threads
+from autotune.search.probe import METHOD
+from autotune.search.results import Inspected
+from autotune.search.scratch import assumed_threads
 
 FORMAT_VERSION = 1
 FILE_NAME = "autotune-baseline.json"

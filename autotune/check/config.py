@@ -9,18 +9,25 @@ from typing import Any
 from autotune.devices.resolve import Hardware
 from autotune.errors import AutotuneError, first_line, suggest, whole_number
 from autotune.sizes import MIB, parse_share, parse_size
+from autotune.workloads.options import FLAGS
 
 MAX_BYTES = 4 * MIB
 _TEXT, _COUNT, _SIZE = (str,), (int,), (str, int, float)
-_MODEL_KEYS: dict[str, tuple[type, ...]] = {
-    **dict.fromkeys(("model", "dtype", "weights", "kv-dtype", "solve"), _TEXT),
-    **dict.fromkeys(("max-input-length", "max-output-length", "top-logits"), _COUNT),
-    "tp": (int, str),
-}
-_KEYS = _MODEL_KEYS | {
-    **dict.fromkeys(("name", "function", "device", "goal"), _TEXT),
+_KINDS: dict[str, tuple[type, ...]] = {"count": _COUNT, "text": _TEXT, "size": _SIZE, "shards": (int, str)}
+
+
+def _option_keys(for_functions: bool) -> dict[str, tuple[type, ...]]:
+    chosen = ((name, flag) for name, flag in FLAGS.items() if flag.for_functions == for_functions)
+    return {name.replace("_", "-"): _KINDS[flag.kind] for name, flag in chosen}
+
+
+_MODEL_KEYS = dict.fromkeys(("model", "solve"), _TEXT) | _option_keys(for_functions=False)
+_KEYS = {
+    **_MODEL_KEYS,
+    **_option_keys(for_functions=True),
+    **dict.fromkeys(("name", "function", "goal"), _TEXT),
     **dict.fromkeys(("batch-size", "min-batch-size", "max-batch-size", "multiple-of"), _COUNT),
-    **dict.fromkeys(("memory", "headroom", "tolerance", "max-memory"), _SIZE),
+    **dict.fromkeys(("tolerance", "max-memory"), _SIZE),
 }
 _JUDGING = ("name", "tolerance", "max-memory", "min-batch-size")
 _EXPECTED = {_TEXT: "text, in quotes", _COUNT: "a whole number, without quotes", _SIZE: 'a size or share, like "1GiB"'}

@@ -19,7 +19,7 @@ from autotune.check.baseline import (
 from autotune.check.verdict import compare
 from autotune.errors import AutotuneError
 from autotune.sizes import format_size, parse_size
-from autotune.tuning.tune import FunctionMeasurement, measure_function
+from autotune.workloads.function.tune import FunctionMeasurement, measure_function
 
 
 class MemoryFixture:

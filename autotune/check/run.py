@@ -20,9 +20,9 @@ from autotune.check.baseline import (
 from autotune.check.config import Case, read_cases
 from autotune.check.verdict import Verdict, compare
 from autotune.errors import AutotuneError, NothingFitsError, first_line
+from autotune.search.results import Inspected
 from autotune.sizes import format_size
 from autotune.sizing.api import estimate, measure
-from autotune.tuning.results import Inspected
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class _Sizer:
             self._options.setdefault("device", "cpu")
             self._estimate, self._measure = functools.partial(estimate, model), functools.partial(measure, model)
         else:
-            from autotune.tuning.factory import measure_factory, tune_factory
+            from autotune.workloads.function.factory import measure_factory, tune_factory
 
             where = self._options.pop("function"), Path.cwd(), {"device": "cpu"}
             self._estimate, self._measure = (

@@ -10,8 +10,9 @@ from autotune.sizes import format_size, parse_share
 Status = Literal["passed", "improved", "updated", "regressed", "over limit", "no baseline", "error"]
 _BUFFERS_SHOWN = 8
 _OTHER_METHOD = (
-    "The baseline is from an autotune that counted less, which alone can move figures: on the CPU, functions' "
-    "intermediates and kernels' scratch now count, and a named GPU is compiled for as the card would be."
+    "The baseline is from an autotune that counted otherwise, which alone can move figures: on the CPU, functions' "
+    "intermediates and kernels' scratch now count, and a named GPU is compiled for as the card would be. "
+    "A model's KV cache is now in pages, and its temporaries are smaller."
 )
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from autotune.checkpoints.base import Tensors
 from autotune.errors import AutotuneError
-from autotune.lm.settings import Settings
+from autotune.families.settings import Settings
 
 _PIECE = re.compile(r"(.+)\.(lora_[AB]\.weight|lora_embedding_[AB]|lora_B\.bias|lora_magnitude_vector(?:\.weight)?)")
 _REMEDY = "merge it with PEFT's merge_and_unload, or move its files away to run the base model"

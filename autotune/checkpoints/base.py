@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Protocol, runtime_checkable
 
 from autotune.errors import AutotuneError
-from autotune.lm.config import ModelConfig
-from autotune.lm.settings import Settings
+from autotune.families.config import ModelConfig
+from autotune.families.settings import Settings
 
 if TYPE_CHECKING:
     import numpy as np

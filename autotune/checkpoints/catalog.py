@@ -4,9 +4,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.documents import read_json
-from autotune.lm.blueprint import make_blueprint
-from autotune.lm.config import ModelConfig, read_config
-from autotune.lm.weights import parameter_count, weight_bytes
+from autotune.families.config import ModelConfig, make_spec, read_config
 
 DEFAULT_MODEL = "smollm2-135m"
 
@@ -31,10 +29,10 @@ def describe_catalog() -> list[dict[str, Any]]:
     rows = []
     for name in catalog_names():
         repository, config = catalog_entry(name)
-        plan = make_blueprint(config)
+        spec = make_spec(config)
         sizes = {
-            "parameter_count": parameter_count(plan),
-            "weight_bytes": weight_bytes(plan),
+            "parameter_count": spec.parameter_count,
+            "weight_bytes": spec.weight_bytes,
             "context": config.context,
         }
         rows.append({"name": name, "model_type": config.document["model_type"], **sizes, "repository": repository})

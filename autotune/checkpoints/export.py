@@ -3,7 +3,6 @@
 import json
 import os
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,26 +17,26 @@ from autotune.checkpoints.locate import locate
 from autotune.checkpoints.model import Model
 from autotune.checkpoints.reader import WeightReader
 from autotune.errors import AutotuneError, first_line
-from autotune.lm.blueprint import GROUP, Blueprint, make_blueprint
-from autotune.lm.config import EXPORT_VERSION, OWN_QUANTIZATION, QUANTIZATION_KEYS
-from autotune.lm.weights import all_weights
+from autotune.families.config import EXPORT_VERSION, OWN_QUANTIZATION, QUANTIZATION_KEYS, make_spec
+from autotune.model.params import GROUP
+from autotune.model.spec import ModelSpec
 from autotune.sizes import GIB
 
 # A shard is held in memory while it is written.
 SHARD_BYTES = 2 * GIB
 
 
-def _tensors(checkpoint: Checkpoint, plan: Blueprint) -> Iterator[tuple[str, np.ndarray]]:
-    reader = WeightReader(checkpoint, plan)
-    for weight in all_weights(plan):
-        for tensor in dict.fromkeys(part.tensor for part in weight.parts):
-            values = reader.read(tensor, weight.content)
-            if weight.content != "values":
-                yield f"{tensor.name}.{weight.content}", np.ascontiguousarray(values, weight.dtype)
+def _tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, np.ndarray]]:
+    reader = WeightReader(checkpoint, spec)
+    for layer, param in spec.all_params():
+        for tensor in dict.fromkeys(source.tensor for source in reader.sources(layer, param)):
+            values = reader.read(tensor, param.content)
+            if param.content != "values":
+                yield f"{tensor.name}.{param.content}", np.ascontiguousarray(values, param.dtype)
             else:
                 yield (
                     tensor.name,
-                    np.ascontiguousarray(values.swapaxes(-1, -2) if tensor.transposed else values, weight.dtype),
+                    np.ascontiguousarray(values.swapaxes(-1, -2) if tensor.transposed else values, param.dtype),
                 )
 
 
@@ -70,19 +69,23 @@ def _write_weights(tensors: Iterator[tuple[str, np.ndarray]], folder: Path) -> N
         _write_json(folder / INDEX, {"metadata": {"total_size": total}, "weight_map": places})
 
 
-def _write(checkpoint: Checkpoint, plan: Blueprint, folder: Path) -> None:
+def _write(checkpoint: Checkpoint, spec: ModelSpec, folder: Path) -> None:
     tokenizer = checkpoint.tokenizer()
     outdated = ("torch_dtype", "auto_map", "_name_or_path", *QUANTIZATION_KEYS)
     config = {key: value for key, value in checkpoint.config.document.items() if key not in outdated}
-    config |= {"dtype": plan.dtype, "autotune_export_version": EXPORT_VERSION}
-    if plan.weights:
-        config["quantization_config"] = {"quant_method": OWN_QUANTIZATION, "weights": plan.weights, "group": GROUP}
+    config |= {"dtype": spec.storage.dtype, "autotune_export_version": EXPORT_VERSION}
+    if spec.storage.weights:
+        config["quantization_config"] = {
+            "quant_method": OWN_QUANTIZATION,
+            "weights": spec.storage.weights,
+            "group": GROUP,
+        }
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", checkpoint.generation_config().values)
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tokenizer.template}
     _write_json(folder / "tokenizer_config.json", settings | dict(tokenizer.special))
     (folder / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
-    _write_weights(_tensors(checkpoint, plan), folder)
+    _write_weights(_tensors(checkpoint, spec), folder)
 
 
 def export(
@@ -94,17 +97,17 @@ def export(
 ) -> Path:
     """Write a model with its config and tokenizer to a new folder, which appears whole or not at all."""
     if isinstance(model, Model):
-        checkpoint, plan = model._checkpoint, model._decoder.plan
-        dtype, weights = dtype or plan.dtype, weights or plan.weights
+        checkpoint, held = model._checkpoint, model._spec.storage
+        dtype, weights = dtype or held.dtype, weights or held.weights
     else:
         checkpoint = locate(model).current()
-    plan, folder = replace(make_blueprint(checkpoint.config, dtype, weights), shards=1), Path(folder)
+    spec, folder = make_spec(checkpoint.config, dtype, weights), Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise AutotuneError(f"{folder} already holds something; name a new or empty folder.")
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
         with draft_of(folder) as draft:
-            _write(checkpoint, plan, draft)
+            _write(checkpoint, spec, draft)
     except (OSError, SafetensorError) as error:
         raise AutotuneError(f"Cannot write {folder} ({first_line(error)}); choose another place.") from error
     return folder

@@ -10,8 +10,8 @@ from autotune.checkpoints.hub import HubFiles
 from autotune.checkpoints.safetensors_header import EMBEDDING, HEAD, Extent, read_extents, usual_name
 from autotune.documents import read_json
 from autotune.errors import AutotuneError
-from autotune.lm.config import ModelConfig, format_name, read_config
-from autotune.lm.settings import Settings
+from autotune.families.config import ModelConfig, format_name, read_config
+from autotune.families.settings import Settings
 
 if TYPE_CHECKING:
     from autotune.checkpoints.tokenizer import Tokenizer

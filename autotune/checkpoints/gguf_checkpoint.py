@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -14,20 +14,15 @@ from autotune.checkpoints.gguf_tokenizer import gguf_tokenizer
 from autotune.checkpoints.safetensors_header import Extent
 from autotune.checkpoints.tokenizer import Tokenizer
 from autotune.errors import AutotuneError
-from autotune.lm.config import read_config
-from autotune.lm.settings import Settings
+from autotune.families import FAMILIES
+from autotune.families.config import ModelConfig, read_config
+from autotune.families.family import Family
+from autotune.families.settings import Settings
+from autotune.families.tensors import LAYERS
+from autotune.model.parts.attention import Attention
 
-_ARCHITECTURES = ("llama", "qwen2", "qwen3")
+_ARCHITECTURES = {family.gguf_architecture: family for family in FAMILIES.values() if family.gguf_architecture}
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
-_OUTER = {"token_embd": "model.embed_tokens", "output_norm": "model.norm", "output": "lm_head"}
-_IN_LAYER = {
-    "attn_norm": "input_layernorm",
-    "ffn_norm": "post_attention_layernorm",
-    "attn_output": "self_attn.o_proj",
-    **{f"attn_{name}": f"self_attn.{name}_proj" for name in "qkv"},
-    **{f"attn_{name}_norm": f"self_attn.{name}_norm" for name in "qk"},
-    **{f"ffn_{name}": f"mlp.{name}_proj" for name in ("gate", "up", "down")},
-}
 _REQUIRED = {
     "hidden_size": "embedding_length",
     "intermediate_size": "feed_forward_length",
@@ -44,11 +39,16 @@ _OPTIONAL = {
 }
 
 
-def _usual_name(stored: str) -> str:
-    if match := re.fullmatch(r"blk\.(\d+)\.(\w+)\.(\w+)", stored):
-        return f"model.layers.{match[1]}.{_IN_LAYER.get(match[2], match[2])}.{match[3]}"
-    stem, _, kind = stored.partition(".")
-    return f"{_OUTER.get(stem, stem)}.{kind}"
+def _with_usual_names(tensors: Mapping[str, StoredTensor], family: Family) -> dict[str, StoredTensor]:
+    stems = {stored.gguf: stored.name.removesuffix(".weight") for stored in family.tensors.values()}
+
+    def usual_name(name: str) -> str:
+        if match := re.fullmatch(r"blk\.(\d+)\.(\w+)\.(\w+)", name):
+            return f"{LAYERS}{match[1]}.{stems.get(match[2], match[2])}.{match[3]}"
+        stem, _, kind = name.partition(".")
+        return f"{stems.get(stem, stem)}.{kind}"
+
+    return {usual_name(name): tensor for name, tensor in tensors.items()}
 
 
 def _as_written(value: Any) -> Any:
@@ -72,7 +72,11 @@ def _read_parts(path: Path) -> tuple[Settings, dict[str, StoredTensor]]:
             tensors |= read_header(part)[1]
     if not tensors:
         raise settings.error("this GGUF has no tensors, only a vocabulary or metadata; give the model's own file.")
-    return settings, {_usual_name(name): tensor for name, tensor in tensors.items()}
+    return settings, tensors
+
+
+def _attention(config: ModelConfig) -> Attention:
+    return cast(Attention, config.architecture.layers[0].mixer)
 
 
 def _rope_scaling(own: Settings, divisors: StoredTensor | None) -> dict[str, Any] | None:
@@ -97,12 +101,14 @@ def _rope_scaling(own: Settings, divisors: StoredTensor | None) -> dict[str, Any
 class GgufCheckpoint:
     def __init__(self, name: str, path: Path) -> None:
         self.name = name
-        self._metadata, self._tensors = _read_parts(path)
-        self._kind = self._metadata.get("general.architecture")
-        if self._kind not in _ARCHITECTURES:
+        self._metadata, tensors = _read_parts(path)
+        kind = str(self._metadata.get("general.architecture"))
+        if kind not in _ARCHITECTURES:
             raise self._metadata.unsupported("general.architecture", f"{', '.join(_ARCHITECTURES)} (Mistral is llama)")
+        self._family = _ARCHITECTURES[kind]
+        self._tensors = _with_usual_names(tensors, self._family)
         self.shapes: Mapping[str, tuple[int, ...]] = {name: tensor.shape for name, tensor in self._tensors.items()}
-        own = Settings({k.removeprefix(f"{self._kind}."): v for k, v in self._metadata.values.items()}, str(path))
+        own = Settings({k.removeprefix(f"{kind}."): v for k, v in self._metadata.values.items()}, str(path))
         own.refuse("expert_count", "pooling_type", "attention.max_alibi_bias", "attention.clamp_kqv")
         if len(self.shapes.get("model.embed_tokens.weight", ())) != 2:
             raise own.error("it has no token_embd.weight; give a whole language model, not an adapter.")
@@ -114,7 +120,7 @@ class GgufCheckpoint:
         }
         ends = (self._metadata.get(f"tokenizer.ggml.{end}_token_id") for end in ("eos", "eot", "eom"))
         document |= {
-            "model_type": "mistral" if self._kind == "llama" and "sliding_window" in document else self._kind,
+            "model_type": "mistral" if kind == "llama" and "sliding_window" in document else self._family.model_type,
             "vocab_size": self.shapes["model.embed_tokens.weight"][0],
             "num_key_value_heads": document.get("num_key_value_heads"),
             "head_dim": document.get("head_dim") or document["hidden_size"] // document["num_attention_heads"],
@@ -140,7 +146,7 @@ class GgufCheckpoint:
                 raise AutotuneError(f"{tensor.path} is truncated; download it again.")
         if divisors := self._tensors.get("rope_freqs.weight"):
             plain = read_config({**self.config.document, "rope_scaling": None}, self.name)
-            unscaled, scaled = (np.array(each.architecture.layers[0].rope.frequencies) for each in (plain, self.config))
+            unscaled, scaled = (np.array(_attention(each).rope.frequencies) for each in (plain, self.config))
             if divisors.shape != scaled.shape or not np.allclose(unscaled / scaled, divisors.read(), rtol=1e-3):
                 raise self._metadata.error(
                     "its rope_freqs are not Llama 3.1's scaling; use the safetensors checkpoint."
@@ -149,10 +155,10 @@ class GgufCheckpoint:
 
     def read(self, name: str) -> np.ndarray:
         values = self._tensors[name].read()
-        if self._kind != "llama" or not re.search(r"\.[qk]_proj\.", name):
+        if not self._family.gguf_pairs_neighbours or not re.search(r"\.[qk]_proj\.", name):
             return values
         # llama.cpp turns neighbouring channels, where the decoder turns each with the one half a head away.
-        pairs = values.reshape(-1, self.config.architecture.head_size // 2, 2, *values.shape[1:])
+        pairs = values.reshape(-1, _attention(self.config).head_size // 2, 2, *values.shape[1:])
         return pairs.swapaxes(1, 2).reshape(values.shape)
 
     def contents(self) -> Iterator[bytes]:

@@ -6,7 +6,7 @@ from typing import Any
 from gguf import TokenType
 
 from autotune.checkpoints.tokenizer import Tokenizer
-from autotune.lm.settings import Settings
+from autotune.families.settings import Settings
 
 _CONTRACTIONS_AND_WORDS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+"
 _PUNCTUATION_AND_SPACE = r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

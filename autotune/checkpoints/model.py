@@ -10,13 +10,13 @@ from autotune.devices.local import devices_of
 from autotune.devices.resolve import Hardware
 from autotune.devices.target import Target
 from autotune.errors import AutotuneError, is_out_of_memory
-from autotune.lm.blueprint import Blueprint, make_blueprint
-from autotune.lm.weights import weight_bytes
+from autotune.families.config import make_spec
+from autotune.model.spec import ModelSpec
 from autotune.sizes import format_size
 
 if TYPE_CHECKING:
     from autotune.checkpoints.reader import WeightReader
-    from autotune.lm.decoder import Decoder
+    from autotune.model.decoder import Weights
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,19 +26,20 @@ class Model:
     name: str
     _checkpoint: Checkpoint = field(repr=False)
     _target: Target = field(repr=False)
-    _decoder: "Decoder" = field(repr=False)
+    _spec: ModelSpec = field(repr=False)
+    _weights: "Weights" = field(repr=False)
 
 
-def load_decoder(reader: "WeightReader", plan: Blueprint, target: Target) -> "Decoder":
-    from autotune.lm.layout import place_decoder
+def load_weights(reader: "WeightReader", spec: ModelSpec, target: Target) -> "Weights":
+    from autotune.model.placement import place_weights
 
     try:
-        return place_decoder(plan, devices_of(target), reader.assemble)
+        return place_weights(spec, devices_of(target), reader.assemble)
     except Exception as error:
         if not is_out_of_memory(error):
             raise
         raise AutotuneError(
-            f"{target.name} ran out of memory for the {format_size(weight_bytes(plan))} of weights; "
+            f"{target.name} ran out of memory for the {format_size(spec.weight_bytes)} of weights; "
             "free some, or use --weights int8 or --tp."
         ) from None
 
@@ -57,6 +58,6 @@ def load(
     hardware = Hardware(device)
     hardware.require_local("Weights are loaded")
     checkpoint = locate(model).current()
-    plan = make_blueprint(checkpoint.config, dtype, weights).split(tp)
-    target = hardware.target(plan.shards)
-    return Model(checkpoint.name, checkpoint, target, load_decoder(WeightReader(checkpoint, plan), plan, target))
+    spec = make_spec(checkpoint.config, dtype, weights).split(tp)
+    target = hardware.target(spec.storage.shards)
+    return Model(checkpoint.name, checkpoint, target, spec, load_weights(WeightReader(checkpoint, spec), spec, target))

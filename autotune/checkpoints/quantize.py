@@ -1,16 +1,10 @@
-"""Round-to-nearest quantization in groups along a matrix's rows. `lm.linear.Linear` undoes it."""
+"""Round-to-nearest quantization in groups along a matrix's rows. `kernels.linear.dequantize` undoes it."""
 
 import numpy as np
 
-from autotune.lm.blueprint import group_size
+from autotune.model.params import code_dtype, group_size, quantized_shapes
 
 _ELEMENTS_AT_ONCE = 2**18
-
-
-def stored_shapes(shape: tuple[int, ...], weights: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of a matrix's codes and scales."""
-    *rows, columns = shape
-    return (*rows, columns // 2 if weights == "int4" else columns), (*rows, columns // group_size(columns))
 
 
 def _rows(rows: np.ndarray, weights: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
@@ -29,8 +23,8 @@ def _rows(rows: np.ndarray, weights: str, dtype: str) -> tuple[np.ndarray, np.nd
 
 def quantize(matrix: np.ndarray, weights: str, dtype: str) -> tuple[np.ndarray, np.ndarray]:
     """Codes, two to a byte for int4, and a scale in `dtype` for each group."""
-    shapes = stored_shapes(matrix.shape, weights)
-    codes, scales = np.empty(shapes[0], np.uint8 if weights == "int4" else np.int8), np.empty(shapes[1], dtype)
+    shapes = quantized_shapes(matrix.shape, weights)
+    codes, scales = np.empty(shapes[0], code_dtype(weights)), np.empty(shapes[1], dtype)
     step = max(1, _ELEMENTS_AT_ONCE // matrix.shape[-1])
     for expert in np.ndindex(matrix.shape[:-2]):
         for start in range(0, matrix.shape[-2], step):

@@ -2,14 +2,16 @@
 
 import math
 from collections import Counter
+from collections.abc import Iterator
 
 import numpy as np
 
 from autotune.checkpoints.base import Checkpoint
-from autotune.checkpoints.quantize import quantize, stored_shapes
+from autotune.checkpoints.quantize import quantize
 from autotune.errors import AutotuneError
-from autotune.lm.blueprint import Blueprint
-from autotune.lm.weights import Tensor, Weight, all_weights
+from autotune.families.tensors import LAYERS, Source, Tensor, sources
+from autotune.model.params import Param, quantized_shapes
+from autotune.model.spec import ModelSpec
 
 _ALIGNMENT = 64
 
@@ -25,32 +27,39 @@ def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
 class WeightReader:
     """Every tensor's presence and shape is checked before any is read."""
 
-    def __init__(self, checkpoint: Checkpoint, plan: Blueprint) -> None:
+    def __init__(self, checkpoint: Checkpoint, spec: ModelSpec) -> None:
         if stored_as := checkpoint.config.foreign_quantization:
             raise AutotuneError(
                 f"{checkpoint.name} is quantized as {stored_as}, which can be sized but not run; "
                 "run its unquantized checkpoint with --weights int8 or int4."
             )
-        self._plan, self._tensors = plan, checkpoint.tensors()
+        self._storage, self._names = spec.storage, checkpoint.config.family.tensors
+        self._tensors = checkpoint.tensors()
         self._stored_quantized = bool(checkpoint.config.stored_weights)
         self._scales: dict[str, np.ndarray] = {}
-        wanted = dict(self._stored(part.tensor, each.content) for each in all_weights(plan) for part in each.parts)
+        wanted = dict(
+            self._stored(source.tensor, param.content)
+            for layer, param in spec.all_params()
+            for source in self.sources(layer, param)
+        )
         remedy = "check that config.json and the weights are from the same model"
         for name, shape in wanted.items():
             if (found := self._tensors.shapes.get(name)) != shape:
                 problem = "is missing" if found is None else f"has shape {list(found)}, not {list(shape)}"
                 raise AutotuneError(f"In {checkpoint.name}, the tensor {name} {problem}; {remedy}.")
         for name in self._tensors.shapes.keys() - wanted.keys():
-            if name.startswith("model.layers.") and not name.endswith("inv_freq"):
+            if name.startswith(LAYERS) and not name.endswith("inv_freq"):
                 raise AutotuneError(
                     f"{checkpoint.name} has a tensor {name} that its config has no place for; {remedy}."
                 )
 
+    def sources(self, layer: int | None, param: Param) -> Iterator[Source]:
+        return sources(self._names, layer, param)
+
     def _stored(self, tensor: Tensor, content: str) -> tuple[str, tuple[int, ...]]:
         if content != "values" and self._stored_quantized:
-            return f"{tensor.name}.{content}", stored_shapes(tensor.shape, self._plan.weights or "")[
-                content == "scales"
-            ]
+            codes, scales = quantized_shapes(tensor.shape, self._storage.weights or "")
+            return f"{tensor.name}.{content}", scales if content == "scales" else codes
         shape = tensor.shape
         return tensor.name, (*shape[:-2], shape[-1], shape[-2]) if tensor.transposed else shape
 
@@ -65,29 +74,26 @@ class WeightReader:
         values = stored.swapaxes(-1, -2) if tensor.transposed else stored
         if content == "values":
             return values
-        codes, scales = quantize(values, self._plan.weights or "", self._plan.dtype)
+        codes, scales = quantize(values, self._storage.weights or "", self._storage.dtype)
         if content == "scales":
             return scales
         self._scales[tensor.name] = scales
         return codes
 
-    def assemble(self, weight: Weight) -> np.ndarray:
-        array = aligned_zeros(weight.shape, weight.dtype)
-        experts, rows = weight.shape[0] if weight.stacked else 1, weight.shape[weight.stacked]
+    def assemble(self, layer: int | None, param: Param) -> np.ndarray:
+        array = aligned_zeros(param.shape, param.dtype)
+        experts, rows = param.experts or 1, param.shape[bool(param.experts)]
         columns = array.size // (experts * rows)
         filled: Counter[int | None] = Counter()
-        name, source = None, np.empty(0)
-        for part in weight.parts:
-            if part.tensor.name != name:
-                del source
-                name, source = part.tensor.name, self.read(part.tensor, weight.content)
-            into = array if part.expert is None else array[part.expert]
-            count = experts if part.expert is None else 1
-            start = filled[part.expert]
-            runs = source.reshape(count, -1, columns)[:, slice(*part.rows)].reshape(count, part.blocks, 1, -1, columns)
-            filled[part.expert] += runs.shape[3]
-            into.reshape(count, part.blocks, -1, rows // weight.blocks, columns)[
-                ..., start : filled[part.expert], :
-            ] = runs
+        name, values = None, np.empty(0)
+        for source in self.sources(layer, param):
+            if source.tensor.name != name:
+                del values
+                name, values = source.tensor.name, self.read(source.tensor, param.content)
+            into, count = (array, experts) if source.expert is None else (array[source.expert], 1)
+            runs = values.reshape(count, -1, columns)[:, source.rows].reshape(count, source.runs, 1, -1, columns)
+            start = filled[source.expert]
+            filled[source.expert] = end = start + runs.shape[3]
+            into.reshape(count, source.runs, -1, rows // param.runs, columns)[..., start:end, :] = runs
             del runs
         return array

@@ -105,9 +105,7 @@ def verify() -> Reply:
 @several("--batch-size", help="Batch sizes, such as 8,32.  [default: the largest that fits]")
 @several("--max-input-length", help="Prompt lengths.")
 @several("--max-output-length", help="Completion lengths.")
-@shared.dtype_option
-@shared.device_options
-@shared.program_options
+@shared.flags_other_than("max_input_length", "max_output_length")
 @shared.search_options
 @shared.remote_options
 @framed

@@ -13,7 +13,7 @@ from rich.text import Text
 from autotune.errors import printable
 
 if TYPE_CHECKING:
-    from autotune.tuning.largest import Progress
+    from autotune.search.session import Progress
 
 _PLAIN_EVERY = 10.0
 _PREFIXES = {"warning": "yellow", "error": "bold red"}
@@ -64,10 +64,10 @@ def status() -> Iterator[Callable[[str], None]]:
 def searching(update: Callable[[str], None]) -> "Callable[[Progress], None]":
     def show(progress: "Progress") -> None:
         sizes = " and ".join(map(str, progress.sizes))
-        doing = {"guess": f"Compiling a shortened model at {sizes}", "timing": f"Timing batch {sizes}"}
+        doing = f"Timing batch {sizes}" if progress.stage == "timing" else f"Compiling {sizes}"
         known = {"fits": progress.fits, "is too large": progress.too_large}
         bracket = ", ".join(f"{size} {verdict}" for verdict, size in known.items() if size)
-        update(doing.get(progress.stage, f"Compiling {sizes}") + (f" ({bracket})" if bracket else ""))
+        update(doing + (f" ({bracket})" if bracket else ""))
 
     return show
 

@@ -41,7 +41,7 @@ def devices(device: str | None, headroom: str | None, export: Path | None) -> Re
     """Show how the budget is derived, and list the devices that can be sized for without having them."""
     from autotune.devices.description import describe_local_gpu, write_description
     from autotune.devices.resolve import Hardware, named_devices
-    from autotune.tuning.results import hardware_fields
+    from autotune.search.results import hardware_fields
 
     if export:
         write_description(gpu := describe_local_gpu(), export)

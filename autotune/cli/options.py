@@ -1,7 +1,9 @@
 """Options that several commands share, and the frame that every command runs in."""
 
+import atexit
 import contextlib
 import functools
+import gc
 import json
 import logging
 import os
@@ -16,6 +18,7 @@ import click
 
 from autotune.cli.console import note
 from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError, first_line
+from autotune.workloads.options import FLAGS
 
 Command = Callable[..., Any]
 option = click.option
@@ -90,24 +93,26 @@ remote_options = stack(
 cache_options = stack(
     option("--cache/--no-cache", default=True, help="Use the compile cache (default)."), remote_options
 )
-length_options = stack(
-    option("--max-input-length", type=int, help="The longest prompt, in tokens.  [default: 1024]"),
-    option("--max-output-length", type=int, help="The longest completion, in tokens.  [default: 1024]"),
-)
-dtype_option = option("--dtype", help="bfloat16, float16 or float32.  [default: the config's]")
-weights_option = option("--weights", metavar="int8|int4", help="Quantize the layers' matrices while loading.")
-device_options = stack(
-    option("--device", metavar="NAME|FILE", help="A device from `autotune devices`.  [default: this machine's]"),
-    option("--tp", type=shards, metavar="N|auto", help="Split the model over N devices, or the fewest that fit."),
-)
-program_options = stack(
-    weights_option,
-    option("--kv-dtype", metavar="int8", help="Quantize the KV cache."),
-    option("--top-logits", type=int, metavar="K", help="Also return each step's K largest logits."),
-    option("--memory", metavar="SIZE", help="The exact budget per device, such as 8GiB.  [default: detected]"),
-    option("--headroom", metavar="SHARE|SIZE", help="Kept out of a detected budget.  [default: 3%; CPU 10%]"),
-)
-model_options = stack(length_options, dtype_option, device_options, program_options, cache_options)
+_TYPES: dict[str, Any] = {"count": int, "shards": shards}
+
+
+def flags(*names: str) -> Callable[[Command], Command]:
+    """The flags of these options of a job."""
+
+    def flag(name: str) -> Callable[[Command], Command]:
+        stated = FLAGS[name]
+        return option(
+            f"--{name.replace('_', '-')}", type=_TYPES.get(stated.kind), metavar=stated.metavar, help=stated.help
+        )
+
+    return stack(*map(flag, names))
+
+
+def flags_other_than(*names: str) -> Callable[[Command], Command]:
+    return flags(*(name for name in FLAGS if name not in names))
+
+
+model_options = stack(flags(*FLAGS), cache_options)
 SEARCH = ("max_batch_size", "multiple_of")
 search_options = stack(
     option("--max-batch-size", type=int, help="Search no higher.  [default: 1048576]"),
@@ -128,6 +133,7 @@ def _set_up(verbose: bool) -> None:
             seen.add(str(message))
             note(str(message) if category is AutotuneWarning else first_line(Exception(message)), "warning")
 
+    atexit.register(gc.freeze)  # Python would spend a third of a second on collecting JAX's modules.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = show
     warnings.simplefilter("always", AutotuneWarning)

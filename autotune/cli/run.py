@@ -2,7 +2,7 @@
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +15,7 @@ from autotune.errors import AutotuneError
 from autotune.sizes import format_size
 
 if TYPE_CHECKING:
-    from autotune.runner.runner import Runner
+    from autotune.batch.runner import Runner
 
 job_options = stack(
     option("--column", metavar="NAME", help="The field that holds the prompt or conversation."),
@@ -32,22 +32,31 @@ job_options = stack(
     shared.model_options,
     shared.search_options,
     shared.goal_option,
-    option("--buckets", type=int, help="The most length buckets; 1 runs all at the full lengths.  [default: 4]"),
+    option("--buckets", type=click.IntRange(1, 16), expose_value=False, help="No effect: one pool serves all lengths."),
 )
 
 
-def make_runner(model: str, options: dict[str, Any], update: Callable[[str], None], meter: Meter) -> "Runner":
-    from autotune.runner.api import split_options
-    from autotune.runner.runner import Batching, Runner
-    from autotune.sizing.job import make_job
+def make_runner(
+    model: str,
+    options: dict[str, Any],
+    update: Callable[[str], None],
+    meter: Meter,
+    requests: Iterable[Any] | None = None,
+) -> "Runner":
+    """`requests` set the input length, where no flag does."""
+    from autotune.batch.api import split_options
+    from autotune.batch.pools import Batching
+    from autotune.batch.runner import Runner
+    from autotune.workloads.job import make_job
 
-    batching = Batching(**take(options, "batch_size", "goal", "buckets", *shared.SEARCH))
+    batching = Batching(**take(options, "batch_size", "goal", *shared.SEARCH))
     sampling, rest = split_options(take(options, *list(options)))
     update(f"Opening {model}")
-    job = make_job(model, to_run=True, **rest)
+    requests = None if "max_input_length" in rest else requests
+    job = make_job(model, to_run=True, measures_input=requests is not None, **rest)
     for line in job.checkpoint.config.notes:
         note(line)
-    return Runner(job, batching, sampling, searching(update), meter.on_tokens)
+    return Runner(job, batching, sampling, searching(update), meter.on_tokens, requests)
 
 
 @contextlib.contextmanager
@@ -61,10 +70,13 @@ def resumable(output: Path, meter: Meter) -> Iterator[None]:
 
 
 def describe_run(summary: Mapping[str, Any]) -> str:
-    batches = ", ".join(f"{each['batch_size']} × {each['context']} tokens" for each in summary["buckets"]) or "none"
+    prefill = f"{summary['prefill_tokens']:,} computed for {summary['prompt_tokens']:,} prompt tokens"
     speed = f"{summary['generated_tokens']:,} tokens at {summary['tokens_per_second']:,.1f} tokens/s"
     lengths = f"{summary['max_input_length']} + {summary['max_output_length']} tokens"
-    return f"{summary['model']} at {lengths}: {speed}. Batches: {batches}. Compiles: {summary['compiles']}."
+    return (
+        f"{summary['model']} at {lengths}, batch {summary['batch_size']}: {speed}; {prefill}. "
+        f"Compiles: {summary['compiles']}."
+    )
 
 
 @click.command()
@@ -80,9 +92,9 @@ def run(
 
     PROMPTS is JSONL, a JSON array, Parquet, or text with a prompt on each line; - is stdin.
     """
-    from autotune.runner.datasets import Dataset
-    from autotune.runner.files import run_file
-    from autotune.runner.output import check_output
+    from autotune.batch.datasets import Dataset
+    from autotune.batch.files import run_file
+    from autotune.batch.output import check_output
 
     if output.is_file() and os.path.isfile(prompts) and output.samefile(prompts):  # noqa: PTH113
         raise AutotuneError(f"{output} is the input; choose another file for -o.")
@@ -92,7 +104,7 @@ def run(
     with Dataset(prompts, column) as dataset, status() as update:
         meter = Meter(update, "requests", dataset.count)
         with resumable(output, meter):
-            runner = make_runner(model, options, update, meter)
+            runner = make_runner(model, options, update, meter, dataset)
             summary = run_file(runner, dataset, output, resume, overwrite, meter.on_done)
     errors = f", {summary['errors']} of them errors" if summary["errors"] else ""
     lines = f"{summary['requests']:,} results{errors}, in {output}", describe_run(summary)
@@ -103,8 +115,7 @@ def run(
 @click.command()
 @click.argument("model")
 @option("-o", "--output", type=click.Path(path_type=Path), required=True, help="A new folder.")
-@shared.dtype_option
-@shared.weights_option
+@shared.flags("dtype", "weights")
 @framed
 def export(model: str, output: Path, dtype: str | None, weights: str | None) -> Reply:
     """Write a model as safetensors with its config and tokenizer, converted or quantized."""

@@ -15,8 +15,9 @@ from autotune.cli.console import say, searching, status, table
 from autotune.cli.options import Reply, framed, option, several, take
 from autotune.errors import AutotuneError
 from autotune.sizes import format_size
+from autotune.workloads.options import FLAGS
 
-_FOR_FUNCTIONS = ("memory", "headroom", "device", "cache", "batch_size", "max_batch_size", "multiple_of")
+_FOR_FUNCTIONS = (*(name for name, flag in FLAGS.items() if flag.for_functions), "cache", "batch_size", *shared.SEARCH)
 function_option = option("--function", metavar="MODULE:FACTORY", help="Size a function of your own, not a model.")
 
 
@@ -45,7 +46,7 @@ def estimate(model: str | None, function: str | None, **options: Any) -> Reply:
     given = take(options, *list(options))
     with status() as update:
         if function:
-            from autotune.tuning.factory import tune_factory
+            from autotune.workloads.function.factory import tune_factory
 
             given = _function_options(model, given, [name for name in _FOR_FUNCTIONS if name != "batch_size"])
             result = tune_factory(function, Path.cwd(), {}, progress=searching(update), **given).to_dict()
@@ -69,7 +70,7 @@ def measure(model: str | None, function: str | None, buffers: int, **options: An
     with status() as update:
         update(f"Compiling batch {given['batch_size']}")
         if function:
-            from autotune.tuning.factory import measure_factory
+            from autotune.workloads.function.factory import measure_factory
 
             result = measure_factory(
                 function, Path.cwd(), {}, **_function_options(model, given, _FOR_FUNCTIONS)
@@ -114,7 +115,7 @@ def _show_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
 @several("--dtype", each=str, help="Dtypes.")
 @several("--device", each=str, help="Devices, such as h100,h200.")
 @several("--tp", each=shared.shards, help="Numbers of devices.")
-@shared.program_options
+@shared.flags_other_than("max_input_length", "max_output_length", "dtype", "device", "tp")
 @shared.search_options
 @shared.cache_options
 @option("--csv", "as_csv", is_flag=True, help="Print CSV.")

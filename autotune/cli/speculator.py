@@ -39,7 +39,7 @@ def collect(
     **options: Any,
 ) -> Reply:
     """Complete every prefix of each conversation that ends in a user message. --top-logits is 8 by default."""
-    from autotune.runner.datasets import Dataset
+    from autotune.batch.datasets import Dataset
     from autotune.speculator.collect import check_folder, collect
 
     options["top_logits"] = whole_number("--top-logits", 8 if options["top_logits"] is None else options["top_logits"])

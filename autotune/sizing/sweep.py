@@ -6,9 +6,9 @@ from typing import Any
 
 from autotune.checkpoints.locate import locate
 from autotune.errors import AutotuneError, NothingFitsError
+from autotune.search.session import OnProgress
 from autotune.sizing.api import estimate
-from autotune.sizing.job import make_job
-from autotune.tuning.largest import OnProgress
+from autotune.workloads.job import make_job
 
 MAX_POINTS = 1000
 AXES = ("device", "tp", "dtype", "max_input_length", "max_output_length")
@@ -31,10 +31,17 @@ def sweep(
         raise AutotuneError(f"A sweep has at most {MAX_POINTS} combinations; give fewer values.")
     checkpoint: Any = locate(model)
     jobs = [make_job(checkpoint, **point, **options) for point in points]
-    for job in sorted(jobs, key=lambda job: -job.plan.shards):  # The most first, as JAX counts its CPU devices once.
+    for job in sorted(
+        jobs, key=lambda job: -job.spec.storage.shards
+    ):  # The most first, as JAX counts its CPU devices once.
         job.target()
     for point, job in zip(points, jobs, strict=True):
-        row = {"model": checkpoint.name, "device": job.target().name, "tp": job.plan.shards, "dtype": job.plan.dtype}
+        row = {
+            "model": checkpoint.name,
+            "device": job.target().name,
+            "tp": job.spec.storage.shards,
+            "dtype": job.spec.storage.dtype,
+        }
         row |= {"max_input_length": job.max_input_length, "max_output_length": job.max_output_length}
         try:
             found = estimate(checkpoint, progress=progress, **search, **point, **options)

@@ -2,21 +2,19 @@
 
 import functools
 import os
-import time
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from autotune.devices.local import devices_of
 from autotune.errors import AutotuneError
-from autotune.lm.shapes import Shapes
-from autotune.sizing.job import Job
-from autotune.tuning.largest import OnProgress, Progress
-from autotune.tuning.probe import Prober
-from autotune.tuning.search import Answer
+from autotune.search.bracket import Answer
+from autotune.search.session import Session
+from autotune.workloads.generation import Generation
+from autotune.workloads.job import Job
 
 if TYPE_CHECKING:
-    from autotune.lm.decoder import Decoder
-    from autotune.lm.engine import Engine
+    from autotune.engine.engine import Engine
+    from autotune.model.decoder import Weights
 
 TOLERANCE = 0.05
 _MOST_SIZES = 5
@@ -41,69 +39,47 @@ def choose(speeds: dict[int, float]) -> int:
     return min(size for size, speed in speeds.items() if speed >= (1 - TOLERANCE) * max(speeds.values()))
 
 
-def _seconds(engine: "Engine", unread: int, steps: int) -> float:
-    import numpy as np
+def _tokens_per_second(engine: "Engine", job: Job) -> float:
+    """For requests of the full lengths, from one step of each kind at its mean length."""
+    from autotune.engine.trial import seconds_of, trial_step
 
-    from autotune.lm.engine import idle_slots
-
-    slots, random = idle_slots(engine.shapes), np.random.default_rng(0)
-    for tokens in (slots.prompts, slots.tokens):  # Varied, so that a mixture's experts are all used.
-        tokens[:] = random.integers(engine.shapes.plan.architecture.vocabulary, size=tokens.shape)
-    slots.unread[:] = np.clip(unread - np.arange(len(slots.unread)) * engine.shapes.prompt, 0, engine.shapes.prompt)
-    slots.remaining[:] = steps
-    start = time.perf_counter()
-    engine.step(slots)
-    return time.perf_counter() - start
-
-
-def _tokens_per_second(engine: "Engine") -> float:
-    """For requests of the full lengths. A decoding step costs the same wherever in the sequence it is."""
     shapes = engine.shapes
-    steps, unread = min(4, shapes.block), min(shapes.tile, shapes.batch * shapes.prompt)
-    _seconds(engine, unread, 1)
-    decode = min(_seconds(engine, 0, steps) for _ in range(3)) / steps / shapes.batch
-    prefill = min(_seconds(engine, unread, 0) for _ in range(2)) / unread
-    return 1 / (decode + prefill * shapes.prompt / max(1, shapes.context - shapes.prompt))
+    engine.touch_pages()
+    prefill = trial_step(shapes, shapes.prefill, -(-job.max_input_length // 2))
+    decoding = trial_step(shapes, shapes.rung_for(shapes.batch), job.max_input_length + job.max_output_length // 2)
+    per_prompt_token, per_output_token = (seconds_of(engine, step) / step.used for step in (prefill, decoding))
+    return 1 / (per_output_token + per_prompt_token * job.max_input_length / job.max_output_length)
 
 
 def fastest(
-    job: Job,
-    prober: Prober,
-    shapes_at: Callable[[int], Shapes],
-    largest: Answer,
-    budget: int,
-    step: int = 1,
-    progress: OnProgress | None = None,
-    decoder: "Callable[[], Decoder] | None" = None,
+    session: Session, workload: Generation, largest: Answer, step: int = 1, load: "Callable[[], Weights] | None" = None
 ) -> tuple[Answer, tuple[dict[str, float], ...]]:
     """The smallest of a few sizes that is within the tolerance of the fastest, and each one's timing."""
+    job = workload.job
 
     @functools.cache
-    def weights() -> "Decoder":
-        from autotune.lm.engine import random_decoder
+    def weights() -> "Weights":
+        from autotune.model.placement import random_weights
 
-        if job.loaded or decoder:
-            return decoder() if decoder else job.loaded._decoder  # type: ignore[union-attr]
-        return random_decoder(job.plan, devices_of(prober.target))
+        if load:
+            return load()
+        return job.loaded._weights if job.loaded else random_weights(job.spec, devices_of(session.target))
 
-    def timed(shapes: Shapes) -> float:
-        from autotune.lm.engine import Engine, sampling_arrays
+    def timed(size: int) -> float:
+        from autotune.engine.sampler import make_sampling
 
-        executable = prober.executable(job.program(shapes))
-        return _tokens_per_second(
-            Engine(executable, shapes, weights(), sampling_arrays(job.plan.architecture.vocabulary))
-        )
+        greedy = make_sampling(job.spec.architecture.vocabulary)
+        return _tokens_per_second(workload.engine(session, size, weights(), greedy), job)
 
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     speeds, needs = {}, {}
     for size in candidates(largest.size, step):
-        if progress:
-            progress(Progress("timing", (size,), largest.size, None, prober.compiles))
-        program = job.program(shapes_at(size))
-        [outcome] = prober.probe([program], budget, replace=False)
-        if outcome.required is not None and outcome.required <= budget:
-            needs[size] = outcome.required
-            speeds[size] = prober.timing(program, {"cores": cores}, functools.partial(timed, program.shapes))
+        session.report("timing", [size], largest.size)
+        if session.fits(outcome := session.need(workload, size)):
+            needs[size] = outcome.required or 0
+            lengths = [job.max_input_length, job.max_output_length]
+            conditions = {"cores": cores, "lengths": lengths, "layers": len(job.spec.architecture.layers)}
+            speeds[size] = session.prober.timing(workload.programs(size), conditions, functools.partial(timed, size))
     best = choose(speeds)
     answer = largest if best == largest.size else Answer(best, "throughput", needs[best], None)
     return answer, tuple({"batch_size": size, "tokens_per_second": speed} for size, speed in speeds.items())

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 from autotune.errors import AutotuneError, NothingFitsError, first_line, is_out_of_memory
+from autotune.search.results import Result
 from autotune.sizes import MIB
 from autotune.sizing.peak import WHOLE_CARD, observe
 from autotune.sizing.results import Estimate, Measurement
-from autotune.tuning.probe import Prober
-from autotune.tuning.results import Result
+from autotune.sizing.sessions import open_session
+from autotune.workloads.generation import Generation
 
 if TYPE_CHECKING:
-    from autotune.tuning.tune import Tuned
+    from autotune.workloads.function.tune import Tuned
 
 # Resident memory also grows by the runtime's own threads and code on their first use, whatever the batch.
 RUNTIME_BYTES = 16 * MIB
@@ -40,30 +41,32 @@ class Verification:
 
 def _model_run(sized: Estimate | Measurement) -> tuple[Callable[[], dict[str, int]], int]:
     from autotune.devices.local import devices_of
-    from autotune.lm.engine import Engine, idle_slots, random_decoder, sampling_arrays
+    from autotune.engine.sampler import make_sampling
+    from autotune.engine.trial import trial_step
+    from autotune.model.placement import random_weights
 
-    job = sized._job
-    target = job.target()
-    shapes = job.shapes(target, sized.batch_size)
-    loaded = job.loaded._decoder if job.loaded and job.loaded._target == target else None
-    with Prober(target, job.cache) as prober:
-        executable = prober.executable(job.program(shapes))
+    job, session = open_session(sized._job, sized.batch_size)
+    target, workload = session.target, Generation(job, session.target)
+    loaded = job.loaded._weights if job.loaded and job.loaded._target == target else None
+    with session:
+        workload.load(session, sized.batch_size)
 
     def run() -> None:
-        # The plan is static, so one call that takes every branch needs all that the whole job would.
-        sampling = sampling_arrays(job.plan.architecture.vocabulary, 1.0, 8, 0.9)
-        engine = Engine(executable, shapes, loaded or random_decoder(job.plan, devices_of(target)), sampling)
-        slots = idle_slots(shapes)
-        slots.unread[0], slots.remaining[:] = min(shapes.prompt, 2 * shapes.tile), 2
-        engine.step(slots)
+        # The plans are static, so with every page in use, one step at each rung needs all that a whole job would.
+        sampling = make_sampling(job.spec.architecture.vocabulary, temperature=1.0, top_k=8, top_p=0.9)
+        weights = loaded or random_weights(job.spec, devices_of(target))
+        engine = workload.engine(session, sized.batch_size, weights, sampling)
+        engine.touch_pages()
+        for rung in (engine.shapes.prefill, *engine.shapes.decoding):
+            engine.run(trial_step(engine.shapes, rung, job.max_input_length))
 
-    return lambda: observe(target, run, sized.breakdown["weights"] if loaded else 0), prober.compiles
+    return lambda: observe(target, run, sized.breakdown["weights"] if loaded else 0), session.compiles
 
 
 def _function_run(tuned: "Tuned") -> tuple[Callable[[], dict[str, int]], int]:
     import jax
 
-    from autotune.tuning.trial import trial_arguments
+    from autotune.workloads.function.trial import trial_arguments
 
     executable, program = tuned._executable(), tuned._program
 

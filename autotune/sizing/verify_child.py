@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError, first_line, warn
-from autotune.tuning.worker import python_command
+from autotune.search.worker import python_command
 
 
 def _verify(
@@ -22,7 +22,7 @@ def _verify(
     from autotune.sizing.verify import verify
 
     if function:
-        from autotune.tuning.factory import tune_factory
+        from autotune.workloads.function.factory import tune_factory
 
         only = {"max_batch_size": batch_size, "multiple_of": batch_size} if batch_size else search
         return verify(tune_factory(function, Path.cwd(), {}, **only, **options)).to_dict()

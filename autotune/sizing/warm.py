@@ -5,12 +5,12 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from autotune.errors import whole_number
+from autotune.search.session import OnProgress
 from autotune.sizing.api import estimate
-from autotune.sizing.devices import with_devices
-from autotune.sizing.job import make_job
+from autotune.sizing.sessions import open_session
 from autotune.store.cache import publishing
-from autotune.tuning.largest import OnProgress
-from autotune.tuning.probe import Prober
+from autotune.workloads.generation import Generation
+from autotune.workloads.job import make_job
 
 
 def warm(
@@ -29,18 +29,18 @@ def warm(
             models, input_lengths or [None], output_lengths or [None], batch_sizes or [None]
         ):
             lengths: dict[str, Any] = {"max_input_length": prompt, "max_output_length": output}
-            job, compiles = make_job(model, **lengths, **options), 0
+            compiles = 0
             if batch is None:
                 found = estimate(model, progress=progress, **search, **lengths, **options)
                 job, batch, compiles = found._job, found.batch_size, found.compiles
             else:
-                job, compiles = with_devices(job, whole_number("--batch-size", batch))
-            target = job.target()
-            program = job.program(job.shapes(target, batch))
-            with Prober(target) as prober:
+                job = make_job(model, **lengths, **options)
+            job, session = open_session(job, whole_number("--batch-size", batch))
+            workload, target = Generation(job, session.target), session.target
+            with session:
                 if target.is_local:
-                    prober.executable(program)
-                [outcome] = prober.probe([program])
+                    workload.store(session, batch)
+                outcome = session.need(workload, batch)
             yield {
                 "model": job.checkpoint.name,
                 "max_input_length": job.max_input_length,
@@ -48,7 +48,7 @@ def warm(
                 "batch_size": batch,
                 "required_bytes": outcome.required,
                 "executable": target.is_local,
-                "compiles": compiles + prober.compiles,
+                "compiles": compiles + session.compiles,
             }
     finally:
         publishing.reset(reset)

@@ -12,13 +12,14 @@ from typing import Any
 
 import numpy as np
 
+from autotune.batch.datasets import Dataset
+from autotune.batch.files import describe_job, uninterrupted
+from autotune.batch.output import describe_difference, lock_output
+from autotune.batch.requests import Request, read_content
+from autotune.batch.runner import Runner
+from autotune.batch.tasks import PromptTooLongError
+from autotune.engine.task import Task
 from autotune.errors import AutotuneError, warn
-from autotune.runner.datasets import Dataset
-from autotune.runner.files import describe_job, uninterrupted
-from autotune.runner.output import describe_difference, lock_output
-from autotune.runner.requests import Request, read_content
-from autotune.runner.runner import Runner
-from autotune.runner.tasks import PromptTooLongError, Task
 from autotune.speculator.traces import MANIFEST, Trace, Traces
 
 _PART_TOKENS, _PART_SECONDS = 2**18, 10.0
@@ -100,7 +101,7 @@ def _open(runner: Runner, dataset: Dataset, folder: Path, resume: bool) -> Trace
         if sum(1 for _ in traces.parts()):
             traces.manifest["job"] = described  # It may say more than an earlier release recorded.
             return traces
-    facts = {"model": job.checkpoint.name, "vocabulary": job.plan.architecture.vocabulary, "top_logits": job.top_logits}
+    facts = {"model": job.checkpoint.name, "vocabulary": job.spec.architecture.vocabulary, "top_logits": job.top_logits}
     return Traces.create(folder, facts | {"job": described}, runner.tokenizer)
 
 
@@ -146,7 +147,11 @@ def collect(
                     failed = True
                     continue
                 kept = slice(None if goal is None else goal - tokens)
-                steps = (each[kept] for each in (np.array(task.tokens, np.int32), *task.top_arrays()))
+                steps = (
+                    np.array(task.tokens[kept], np.int32),
+                    np.array(task.top_ids[kept]),
+                    np.array(task.top_logits[kept]),
+                )
                 held.append(Trace(conversation, messages, task.prompt, *steps))
             tokens, count = tokens + len(held[-1].token_ids), count + 1
             on_tokens(tokens)

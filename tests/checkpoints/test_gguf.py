@@ -12,7 +12,7 @@ import autotune
 from autotune import AutotuneError
 from autotune.checkpoints.gguf_tokenizer import gguf_tokenizer
 from autotune.checkpoints.locate import locate
-from autotune.lm.settings import Settings
+from autotune.families.settings import Settings
 from tests.gguf_writer import write_gguf
 from tests.support import DATA, SMOLLM, SMOLLM_JOB, write_checkpoint
 
@@ -28,7 +28,7 @@ LLAMA_31 = {
 
 
 def frequencies(model):
-    return np.array(locate(model).config.architecture.layers[0].rope.frequencies)
+    return np.array(locate(model).config.architecture.layers[0].mixer.rope.frequencies)
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3"])
@@ -46,9 +46,9 @@ def test_a_gguf_in_parts_is_the_same_model_as_its_safetensors(name, tmp_path):
 
     write_gguf(folder, tmp_path / "m.gguf", extra=extra, split_max_tensors=14)
     first, second = sorted(tmp_path.glob("*.gguf"))
-    ours, theirs = autotune.load(first)._decoder, autotune.load(folder)._decoder
-    assert ours.plan.architecture.layers == theirs.plan.architecture.layers
-    for mine, expected in zip(jax.tree.leaves(ours), jax.tree.leaves(theirs), strict=True):
+    ours, theirs = autotune.load(first), autotune.load(folder)
+    assert ours._spec.architecture.layers == theirs._spec.architecture.layers
+    for mine, expected in zip(jax.tree.leaves(ours._weights), jax.tree.leaves(theirs._weights), strict=True):
         np.testing.assert_array_equal(mine, expected)
     with pytest.raises(AutotuneError, match="give the first"):
         locate(second)

@@ -112,6 +112,6 @@ def test_a_format_in_a_file_of_its_own_is_seen_on_the_hub(hub):
 @pytest.mark.parametrize("name", ["tied_but_has_head", "adapter_beside"])
 def test_a_stored_head_and_an_adapter_are_seen_on_the_hub(name, hub):
     hub.folder = CHECKPOINTS / name
-    remote, local = (autotune.load(model)._decoder for model in ("us/tiny", hub.folder))
-    assert (remote.head == local.head).all() and (remote.layers[0].out.weight == local.layers[0].out.weight).all()
+    remote, local = (autotune.load(model)._weights for model in ("us/tiny", hub.folder))
+    assert (remote.head == local.head).all() and (remote.layers[0]["out.weight"] == local.layers[0]["out.weight"]).all()
     assert locate("us/tiny").config.notes == locate(hub.folder).config.notes != ()

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import filelock
 import jax
@@ -12,12 +13,13 @@ from autotune import AutotuneError
 from autotune.checkpoints import export as exporting
 from autotune.checkpoints.chat import render_chat
 from autotune.checkpoints.quantize import quantize
-from autotune.lm.linear import Linear
+from autotune.model.kernels import kernels_for
+from autotune.model.kernels.linear import linear
 from tests.support import DATA, FAMILY_JOB, PROMPTS, logits_of, python, write_checkpoint
 
 
 def bits(model):
-    return [(leaf.dtype, leaf.shape, np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(model._decoder)]
+    return [(leaf.dtype, leaf.shape, np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(model._weights)]
 
 
 @pytest.mark.parametrize("weights", [None, "int8", "int4"])
@@ -37,11 +39,12 @@ def test_an_export_loads_back_bit_for_bit_also_in_shards(name, weights, tmp_path
 
 @pytest.mark.parametrize(("weights", "steps"), [("int8", 254), ("int4", 7.99)])
 def test_quantized_weights_are_within_a_step(weights, steps):
-    rng = np.random.default_rng(0)
+    rng, in_tiles = np.random.default_rng(0), replace(kernels_for("cpu"), expanded_weights=256)
     for columns in (2, 24, 32, 96):
-        matrix = (rng.standard_normal((5, columns)) * 10.0 ** rng.integers(-4, 3, (5, 1))).astype("float32")
+        matrix = (rng.standard_normal((21, columns)) * 10.0 ** rng.integers(-4, 3, (21, 1))).astype("float32")
         matrix[0] = 0
-        restored = np.asarray(Linear(*quantize(matrix, weights, "float32"), None)(np.eye(columns, dtype="float32"))).T
+        params = dict(zip(("m.weight", "m.scales"), quantize(matrix, weights, "float32"), strict=True))
+        restored = np.asarray(linear(params, "m", np.eye(columns, dtype="float32"), in_tiles)).T
         assert (np.abs(restored - matrix) <= 1.001 * np.abs(matrix).max(-1, keepdims=True) / steps).all()
 
 
@@ -101,8 +104,8 @@ def test_a_killed_export_leaves_nothing_and_the_next_removes_what_a_power_cut_le
 
 
 def test_weights_lie_in_their_shards(tiny):
-    decoder = autotune.load(tiny, tp=4)._decoder
-    for array, shape in ((decoder.embedding, (16, 64)), (decoder.layers[0].down.weight, (64, 32))):
+    weights = autotune.load(tiny, tp=4)._weights
+    for array, shape in ((weights.outer["embedding"], (16, 64)), (weights.layers[0]["down.weight"], (64, 32))):
         assert [shard.data.shape for shard in array.addressable_shards] == [shape] * 4
 
 
@@ -112,7 +115,7 @@ def test_a_vocabulary_that_does_not_divide_is_padded_and_never_chosen(tmp_path):
     save_file(
         tensors | {"model.embed_tokens.weight": tensors["model.embed_tokens.weight"][:61]}, folder / "model.safetensors"
     )
-    options = {"max_input_length": 4, "max_output_length": 4, "top_logits": 61}
+    options = {"max_input_length": 4, "max_output_length": 4, "top_logits": 61, "batch_size": 1}
     one, two = (next(autotune.generate(folder, [[60, 3, 31]], tp=tp, **options)) for tp in (1, 2))
     np.testing.assert_allclose(logits_of(one), logits_of(two), atol=1e-5)
 

@@ -5,7 +5,7 @@ import pty
 import pytest
 
 from autotune.cli.console import searching
-from autotune.tuning.largest import Progress
+from autotune.search.session import Progress
 from tests.support import ROOT, SMALL_FLAGS, SMOLLM_FLAGS, assert_refused, command, python, start, write_checkpoint
 
 
@@ -84,7 +84,7 @@ def test_a_terminal_gets_live_progress_and_a_bar(tiny):
             shown += os.read(ours, 4096)
     os.close(ours)
     os.close(theirs)
-    assert b"Compiling a shortened model" in shown and "█" in shown.decode()
+    assert b"Compiling 2000" in shown and "█" in shown.decode()
 
 
 def test_progress_shows_the_bracket():
@@ -99,7 +99,7 @@ def test_devices_models_and_measure(tiny, invoke):
     assert "XLA_CLIENT_MEM_FRACTION=0.95 would raise" in invoke("devices", "--device", "h200").stdout
     assert "llama-3-70b" in invoke("models").stdout
     measured = invoke("measure", tiny, "--batch-size", 4, *SMALL_FLAGS, "--buffers", 30).stdout
-    assert "2 × f32[4,2,16,36] argument kv_cache[*].keys" in " ".join(measured.split())
+    assert "2 × f32[12,16,32] argument kv_cache[*].keys" in " ".join(measured.split())
 
 
 @pytest.mark.usefixtures("optimized_smollm")

@@ -48,7 +48,7 @@ def printed(line, **env):
 
 def killed_job():
     """As a kill leaves it: one line in order, and two that finished ahead of their turn."""
-    from autotune.runner.output import Output
+    from autotune.batch.output import Output
 
     lines = list(map(json.loads, Path("out.jsonl").read_text().splitlines()))
     job = json.loads(Path("out.jsonl.job").read_text().splitlines()[0])["job"]

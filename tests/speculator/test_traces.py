@@ -6,7 +6,7 @@ import pytest
 from safetensors.numpy import load_file
 
 import autotune
-from autotune.lm.engine import Engine
+from autotune.engine.engine import Engine
 from autotune.speculator.traces import Traces
 from tests.support import SMALL, SMALL_FLAGS, assert_refused, start, wait_for, write_lines
 
@@ -81,19 +81,19 @@ def test_a_killed_collection_resumes_to_the_same_traces(tiny, tmp_path, invoke):
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")
 
 
-@pytest.mark.parametrize("failing_step", [0, 1])
+@pytest.mark.parametrize("failing_step", [0, 9])
 def test_traces_that_are_redone_after_memory_runs_out_are_whole(failing_step, tiny, tmp_path, invoke, monkeypatch):
     data = write_lines(tmp_path / "in.jsonl", [{"messages": chat(str(number))} for number in range(6)])
     arguments = ["traces", "collect", tiny, data, *FLAGS, "--max-output-length", 40, "--ban-token", 2, "--json", "-o"]
     invoke(*arguments, tmp_path / "whole")
-    real, calls = Engine.step, itertools.count()
+    real, calls = Engine.start, itertools.count()
 
     def short_of_memory(*args):
         if next(calls) == failing_step:
             raise MemoryError
         return real(*args)
 
-    monkeypatch.setattr(Engine, "step", short_of_memory)
+    monkeypatch.setattr(Engine, "start", short_of_memory)
     summary = json.loads(invoke(*arguments, tmp_path / "out").stdout)
     assert (summary["recoveries"], summary["tokens"]) == (1, 6 * 40)
     assert contents(tmp_path / "out") == contents(tmp_path / "whole")

@@ -15,14 +15,15 @@ import numpy as np
 import pytest
 
 import autotune
-from autotune import AutotuneWarning, generation
+from autotune import AutotuneWarning
 from autotune.devices import settings
 from autotune.devices.resolve import Hardware
-from autotune.sizing.job import make_job
+from autotune.engine import programs
+from autotune.search import probe
 from autotune.store import admin
 from autotune.store.cache import Cache, local_disk
 from autotune.store.entry import Entry, Key, decode, encode
-from autotune.tuning import probe
+from autotune.workloads.job import make_job
 from tests.support import ROOT, SMALL, SMALL_FLAGS, own_warnings, python, start
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
@@ -198,16 +199,16 @@ def test_every_part_of_the_key_matters(tiny, monkeypatch):
     shapes = job.shapes(cpu, 2)
 
     def digest(target=cpu, **changes):
-        return probe.Prober(target)._key("executable", job.program(replace(shapes, **changes))).digest
+        stages, prober = programs.stages_of(replace(shapes, **changes)).distinct, probe.Prober(target)
+        return tuple(prober._key("executable", stage).digest for stage in stages)
 
-    plan = shapes.plan
-    plans = [
-        replace(plan, dtype="float16"),
-        replace(plan, weights="int8"),
-        replace(plan, architecture=replace(plan.architecture, norm_epsilon=1)),
-    ]
-    digests = [digest(), *(digest(plan=each) for each in plans)]
-    digests += [digest(**{name: 3}) for name in ("batch", "prompt", "context", "top_logits", "kv_int8")]
+    spec, layer = shapes.spec, shapes.spec.architecture.layers[0]
+    norm = replace(layer.norm, epsilon=1)
+    specs = [replace(spec, storage=replace(spec.storage, **new)) for new in ({"dtype": "float16"}, {"weights": "int8"})]
+    for change in ({"norm": norm}, {"layers": (replace(layer, norm=norm),)}, {"logit_cap": 2}, {"vocabulary": 9}):
+        specs.append(replace(spec, architecture=replace(spec.architecture, **change)))
+    digests = [digest(), *(digest(spec=each) for each in specs), digest(kernels=replace(shapes.kernels, span_pages=9))]
+    digests += [digest(**change) for change in ({"batch": 3}, {"context": 3}, {"top_logits": 3}, {"kv_int8": True})]
     digests += [digest(replace(cpu, **change)) for change in ({"kind": "x"}, {"count": 2}, {"ids": (1,)}, {"limit": 1})]
     for setting in (jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.default_prng_impl("rbg")):
         with setting:
@@ -217,8 +218,8 @@ def test_every_part_of_the_key_matters(tiny, monkeypatch):
         lambda patch: patch.setenv("LIBTPU_INIT_ARGS", "--x"),
         lambda patch: patch.setattr(probe, "compiler_versions", lambda _: {"jax": "0"}),
         lambda patch: patch.setattr(probe.sys, "version_info", (3, 99)),
-        lambda patch: patch.setattr("autotune.generation._source_digest", str),
-        lambda patch: patch.setattr("autotune.generation.GenerationProgram.compiler_options", {"x": 1}),
+        lambda patch: patch.setattr(programs, "_source_digest", str),
+        lambda patch: patch.setattr(programs.Stage, "compiler_options", {"x": 1}),
     ):
         with monkeypatch.context() as patch:
             change(patch)
@@ -229,16 +230,20 @@ def test_every_part_of_the_key_matters(tiny, monkeypatch):
 
 def test_the_source_digest_covers_every_file_that_shapes_the_program(tmp_path, monkeypatch):
     package = shutil.copytree(ROOT / "autotune", tmp_path / "autotune")
-    monkeypatch.setattr(generation, "__file__", str(package / "generation.py"))
-    imported = python("-c", "import sys, autotune.lm.layout, autotune.generation; print(*sys.modules)").stdout.split()
+    monkeypatch.setattr(programs, "__file__", str(package / "engine/programs.py"))
+    imported = python(
+        "-c", "import sys, autotune.engine.stages, autotune.model.kernels.attention; print(*sys.modules)"
+    ).stdout.split()
     files = [tmp_path / f"{name.replace('.', '/')}.py" for name in imported if name.startswith("autotune.")]
-    files = [file for file in files if file.exists() and file.name != "errors.py"] + [package / "lm/new/deep/part.py"]
-    assert package / "lm/families/common.py" in files
-    digests = {generation._source_digest.__wrapped__()}
+    # All that these decide is in the stages' own fields.
+    in_the_key = ("errors.py", "sizes.py", "target.py", "shapes.py")
+    files = [file for file in files if file.exists() and file.name not in in_the_key] + [package / "model/new/part.py"]
+    assert package / "model/parts/attention.py" in files
+    digests = {programs._source_digest.__wrapped__()}
     for file in files:
         file.parent.mkdir(parents=True, exist_ok=True)
         file.write_text("changed")
-        digests.add(generation._source_digest.__wrapped__())
+        digests.add(programs._source_digest.__wrapped__())
     assert len(digests) == len(files) + 1
 
 
@@ -257,7 +262,8 @@ def test_settings_read_the_same_before_and_after_jax_is_imported(monkeypatch):
 def test_verbose_says_which_part_of_the_key_differs(tiny, caplog):
     job, cpu = make_job(tiny, **SMALL), Hardware("cpu").target()
     stored, wanted = (
-        probe.Prober(cpu)._key("figures", job.program(replace(job.shapes(cpu, 1), top_logits=n))) for n in (0, 2)
+        probe.Prober(cpu)._key("figures", programs.stages_of(replace(job.shapes(cpu, 1), top_logits=n)).head)
+        for n in (0, 2)
     )
     Cache().put(stored, replace(entry(), kind="figures"))
     with caplog.at_level(logging.DEBUG, "autotune"):
@@ -282,11 +288,11 @@ def test_the_cache_commands(tiny, invoke, empty_cache):
 
     invoke("estimate", tiny, *SMALL_FLAGS, "--max-batch-size", 1, "--no-cache")
     assert not empty_cache.exists()
-    assert [cache("warm", tiny, *SMALL_FLAGS, "--batch-size", "1,2")["compiles"] for _ in range(2)] == [2, 0]
-    assert sorted(each["kind"] for each in cache("ls")["entries"]) == ["executable"] * 2 + ["figures"] * 2
-    assert "batch 2 × 36 tokens on cpu" in invoke("cache", "ls").stdout
+    assert [cache("warm", tiny, *SMALL_FLAGS, "--batch-size", "1")["compiles"] for _ in range(2)] == [5, 0]
+    assert sorted(each["kind"] for each in cache("ls")["entries"]) == ["executable"] * 5 + ["figures"] * 5
+    assert "batch 1 × 36 tokens: prefill of 64 on cpu" in invoke("cache", "ls").stdout
     stats = cache("stats")
-    assert (stats["local"], stats["compile_seconds_saved"] > 0) == ({"hits": 4, "misses": 2}, True)
+    assert (stats["local"], stats["compile_seconds_saved"] > 0) == ({"hits": 10, "misses": 5}, True)
     assert (cache("prune")["removed"], cache("prune", "--max-size", stats["bytes"] - 1)["removed"]) == (0, 1)
     (empty_cache / "mine.txt").write_text("kept")
-    assert (cache("clear")["removed"], cache("stats")["entries"], (empty_cache / "mine.txt").exists()) == (3, 0, True)
+    assert (cache("clear")["removed"], cache("stats")["entries"], (empty_cache / "mine.txt").exists()) == (9, 0, True)

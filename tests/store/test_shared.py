@@ -70,19 +70,19 @@ def test_a_second_machine_compiles_nothing(store, machine, tiny, tmp_path, invok
             done = invoke(*job, *SMALL_FLAGS, "--max-batch-size", 2, "--json")
             assert "warning" not in done.stderr
             compiles.append(json.loads(done.stdout)["compiles"])
-    assert compiles == [1, 0, 0, 0]
+    assert compiles == [5, 0, 0, 0]
     assert read_lines(tmp_path / "first") == read_lines(tmp_path / "second")
-    assert admin.stats()["shared"] == {"hits": 2, "misses": 0}
+    assert admin.stats()["shared"] == {"hits": 10, "misses": 0}
     assert shared.shared_tier().lacks("0" * 64)
 
 
 def test_read_only_writes_nothing_and_warm_uploads_what_is_only_local(machine, tiny, tmp_path, invoke):
     machine((tmp_path / "store").as_uri())
     warm = ["cache", "warm", tiny, *SMALL_FLAGS, "--batch-size", 1, "--json"]
-    assert json.loads(invoke(*warm, "--remote-read-only").stdout)["compiles"] == 1
+    assert json.loads(invoke(*warm, "--remote-read-only").stdout)["compiles"] == 5
     assert list((tmp_path / "store").iterdir()) == []
     assert json.loads(invoke(*warm).stdout)["compiles"] == 0
-    assert len(list((tmp_path / "store").iterdir())) == 2
+    assert len(list((tmp_path / "store").iterdir())) == 10
 
 
 @pytest.mark.parametrize("fault", ["truncated", "altered", "swapped", "unsigned", "secret"])

@@ -1,0 +1,39 @@
+"""The tasks that wait, read ahead a window at a time."""
+
+import itertools
+from collections import deque
+from collections.abc import Iterator
+
+from autotune.engine.task import Task
+
+# It bounds both host memory and how far results get out of order.
+_WINDOW = 1024
+
+
+class Queue:
+    def __init__(self, tasks: Iterator[Task]) -> None:
+        self._tasks = tasks
+        self._waiting: deque[Task] = deque()
+        self.complete = False
+        """Whether no task is left beyond those that wait."""
+        self.broken = False
+        """Whether reading the input has failed."""
+
+    @property
+    def waiting(self) -> deque[Task]:
+        """Empty only at the end of the input."""
+        if not self._waiting and not self.complete:
+            self.broken = True
+            window = list(itertools.islice(self._tasks, _WINDOW))
+            self.broken, self.complete = False, len(window) < _WINDOW
+            # Long answers first, so that none is left to run alone at the end.
+            self._waiting.extend(sorted(window, key=lambda task: -task.limit))
+        return self._waiting
+
+    def take(self, longest: int) -> Iterator[Task]:
+        """Until one comes that is longer than this. It lets go of each, so that a finished one can be freed."""
+        while self.waiting and self.waiting[0].length <= longest:
+            yield self._waiting.popleft()
+
+    def put_back(self, tasks: list[Task]) -> None:
+        self._waiting.extendleft(reversed(tasks))

@@ -1,0 +1,191 @@
+"""`generate_tokens`, the program that is sized, cached and run: an embedding, blocks of layers in turn, and a head."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from autotune.engine import untouched
+from autotune.engine.programs import Allocate, Block, Embed, Head, Stage
+from autotune.engine.sampler import Sampling, sample
+from autotune.engine.task import NOT_FINITE
+from autotune.model import decoder
+from autotune.model.batch import Arrays, Batch, PageTable
+from autotune.model.params import ArraySpec
+from autotune.model.placement import make_mesh, sharding_of
+
+
+class EmbedInputs(NamedTuple):
+    table: Float[Array, "vocabulary hidden"]
+    tokens: Int[Array, " rows"]
+
+
+class Carry(NamedTuple):
+    """What a stage updates in place. The head only passes it on, so that its calls cannot run at once."""
+
+    hidden: Float[Array, "rows hidden"]
+    state: tuple[Arrays, ...] = ()
+
+
+class BlockInputs(NamedTuple):
+    params: tuple[Arrays, ...]
+    carry: Carry
+    positions: Int[Array, " tokens"]
+    long: Bool[Array, " tokens"]
+    tables: tuple[PageTable, ...]
+
+
+class Draws(NamedTuple):
+    """The rows of a step that end a sequence, and what each draws its next token with."""
+
+    rows: Int[Array, " draws"]
+    positions: Int[Array, " draws"]
+    keys: UInt32[Array, "draws 2"]
+
+
+class HeadInputs(NamedTuple):
+    norm: Float[Array, " hidden"]
+    head: Float[Array, "vocabulary hidden"]
+    carry: Carry
+    draws: Draws
+    sampling: Sampling
+
+
+class TopLogits(NamedTuple):
+    logits: Float[Array, "draws top"]
+    ids: Int[Array, "draws top"]
+
+
+class Choice(NamedTuple):
+    tokens: Int[Array, " draws"]
+    top: TopLogits | None
+
+
+class HeadOutputs(NamedTuple):
+    carry: Carry
+    choice: Choice
+
+
+def _embed(stage: Embed, inputs: EmbedInputs) -> Array:
+    return decoder.embed(stage.architecture, inputs.table, inputs.tokens, stage.kernels)
+
+
+def _block(stage: Block, inputs: BlockInputs) -> Carry:
+    hidden, states = inputs.carry
+    x, updated = hidden[: stage.rung.tokens], []
+    with jax.named_scope("decode" if stage.rung.decoding else "prefill"):
+        for layer, params, state, table in zip(stage.layers, inputs.params, states, inputs.tables, strict=True):
+            batch = Batch(inputs.positions, inputs.long, table, stage.rung.decoding)
+            x, new_state = decoder.apply_layer(layer, params, x, batch, state, stage.kernels)
+            assert new_state is not None
+            updated.append(new_state)
+    return Carry(lax.dynamic_update_slice_in_dim(hidden, x, 0, 0), tuple(updated))
+
+
+def _head(stage: Head, inputs: HeadInputs) -> HeadOutputs:
+    draws = inputs.draws
+    with jax.named_scope("logits"):
+        x = inputs.carry.hidden.at[draws.rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
+        logits = decoder.compute_logits(stage.architecture, inputs.norm, inputs.head, x, stage.kernels)
+        drawn = sample(logits, inputs.sampling, draws.keys, draws.positions)
+        top = TopLogits(*lax.top_k(logits, stage.top_logits)) if stage.top_logits else None
+        tokens = jnp.where(jnp.isfinite(logits).all(-1), drawn, NOT_FINITE)
+    return HeadOutputs(inputs.carry, Choice(tokens, top))
+
+
+def _allocate(stage: Allocate, _: None) -> Arrays:
+    arrays = {name: jax.ShapeDtypeStruct(a.device_shape(stage.kernels.shards), a.dtype) for name, a in stage.state}
+    if stage.kernels.lazy_pages:
+        return untouched.empty(arrays)
+    return {name: jnp.zeros(array.shape, array.dtype) for name, array in arrays.items()}
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A stage's function, with its inputs and outputs as trees of `ArraySpec`.
+
+    Stored executables take and give flat lists. This is the one place that turns the trees into those, and back.
+    """
+
+    function: Callable[[Any], Any]
+    inputs: Any
+    outputs: Any
+
+    @property
+    def argument_names(self) -> list[str]:
+        return [jax.tree_util.keystr(path).lstrip(".") for path, _ in jax.tree.leaves_with_path(self.inputs)]
+
+    def lower(self, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
+        mesh = make_mesh(devices)
+        inputs, structure = jax.tree.flatten(self.inputs)
+        given = [sharding_of(array, mesh) for array in inputs]
+        returned = tuple(sharding_of(array, mesh) for array in jax.tree.leaves(self.outputs))
+
+        def generate_tokens(*flat: jax.Array) -> tuple[jax.Array, ...]:
+            return tuple(jax.tree.leaves(self.function(jax.tree.unflatten(structure, flat))))
+
+        program: Any = generate_tokens
+        if len(devices) > 1:
+            in_specs, out_specs = (tuple(each.spec for each in shardings) for shardings in (given, returned))
+            program = jax.shard_map(program, mesh=mesh, in_specs=in_specs, out_specs=out_specs, check_vma=False)
+        donated = [number for number, name in enumerate(self.argument_names) if name.startswith("carry.")]
+        jitted = jax.jit(program, donate_argnums=donated, keep_unused=True, out_shardings=returned)
+        abstract = (jax.ShapeDtypeStruct(a.shape, a.dtype, sharding=at) for a, at in zip(inputs, given, strict=True))
+        with jax.set_mesh(None):  # A caller's own mesh has no bearing on this program.
+            return jitted.lower(*abstract)
+
+    def bind(self, executable: Callable[..., Any]) -> Callable[[Any], Any]:
+        outputs = jax.tree.structure(self.outputs)
+        return lambda inputs: jax.tree.unflatten(outputs, executable(*jax.tree.leaves(inputs)))
+
+
+def _array(dtype: str, *shape: int) -> Any:
+    return ArraySpec(shape, (), dtype)
+
+
+def _embed_signature(stage: Embed) -> Signature:
+    table: Any = stage.params["embedding"]
+    hidden = _array(stage.storage.dtype, stage.hidden_rows, stage.architecture.hidden)
+    return Signature(functools.partial(_embed, stage), EmbedInputs(table, _array("int32", stage.hidden_rows)), hidden)
+
+
+def _block_signature(stage: Block) -> Signature:
+    tokens = stage.rung.tokens
+    slots, count = _array("int32", tokens), _array("int32")
+    tables = tuple(
+        PageTable(slots, _array("int32", table.spans, table.span_pages), _array("int32", table.spans, 3), count)
+        for table in stage.tables
+    )
+    carry = Carry(stage.hidden, tuple(map(dict, stage.state)))  # type: ignore[arg-type]
+    inputs = BlockInputs(stage.params, carry, _array("int32", tokens), _array("bool", tokens), tables)  # type: ignore[arg-type]
+    return Signature(functools.partial(_block, stage), inputs, carry)
+
+
+def _head_signature(stage: Head) -> Signature:
+    rows, top, number = stage.rows, stage.top_logits, _array("float32")
+    norm, head = stage.resident
+    carry = Carry(_array(stage.storage.dtype, stage.hidden_rows, stage.architecture.hidden))
+    draws = Draws(_array("int32", rows), _array("int32", rows), _array("uint32", rows, 2))
+    banned = _array("bool", stage.architecture.vocabulary)
+    sampling = Sampling(temperature=number, top_k=_array("int32"), top_p=number, min_p=number, banned=banned)
+    top_logits = TopLogits(_array("float32", rows, top), _array("int32", rows, top)) if top else None
+    inputs = HeadInputs(norm, head, carry, draws, sampling)  # type: ignore[arg-type]
+    return Signature(
+        functools.partial(_head, stage), inputs, HeadOutputs(carry, Choice(_array("int32", rows), top_logits))
+    )
+
+
+def signature(stage: Stage) -> Signature:
+    if isinstance(stage, Embed):
+        return _embed_signature(stage)
+    if isinstance(stage, Block):
+        return _block_signature(stage)
+    if isinstance(stage, Head):
+        return _head_signature(stage)
+    assert isinstance(stage, Allocate)
+    return Signature(functools.partial(_allocate, stage), None, dict(stage.state))

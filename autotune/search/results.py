@@ -1,0 +1,64 @@
+"""What every measurement and estimate reports."""
+
+from dataclasses import asdict, dataclass, field, fields, is_dataclass
+from typing import Any
+
+from autotune.devices.budget import Budget
+from autotune.devices.target import Platform, Target
+from autotune.search.bracket import Limit
+from autotune.search.program import Buffer
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return list(map(_plain, value))
+    return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+
+
+@dataclass(frozen=True, kw_only=True)
+class Result:
+    """Every figure in bytes is per device."""
+
+    device: str
+    platform: Platform
+    device_count: int
+    device_present: bool
+    """False where the figures come from the compiler alone, for a device that is only described."""
+    batch_size: int
+    required_bytes: int
+    budget_bytes: int
+    breakdown: dict[str, int]
+    """Parts that add up to `required_bytes`."""
+    budget_steps: tuple[dict[str, Any], ...] = field(repr=False)
+    budget_hint: str | None = field(repr=False)
+    compiles: int
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `--json` prints."""
+        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if not each.name.startswith("_")}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Searched(Result):
+    limited_by: Limit
+    next_required_bytes: int | None
+    """At the next size up. None at the cap, or where the compiler refused that size."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Inspected(Result):
+    fits: bool
+    buffers: tuple[Buffer, ...] = field(repr=False)
+    """The largest first."""
+
+
+def hardware_fields(target: Target, budget: Budget) -> dict[str, Any]:
+    return {
+        "device": target.name,
+        "platform": target.platform,
+        "device_count": target.count,
+        "device_present": target.is_local,
+        "budget_bytes": budget.bytes,
+        "budget_steps": tuple({"step": step, "bytes": left} for step, left in budget.steps),
+        "budget_hint": budget.hint,
+    }

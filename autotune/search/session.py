@@ -1,0 +1,133 @@
+"""One target, budget and cache, behind every question about a workload's size."""
+
+import bisect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+from autotune.devices.budget import Budget
+from autotune.devices.target import Target
+from autotune.errors import AutotuneError, whole_number
+from autotune.search.bracket import DEFAULT_CAP, Answer, Hints, search
+from autotune.search.compiler import Outcome
+from autotune.search.probe import Prober
+from autotune.search.program import Program
+from autotune.search.results import hardware_fields
+from autotune.search.workload import Workload
+from autotune.sizes import LARGEST
+
+
+@dataclass(frozen=True)
+class Progress:
+    """Sent before each size is probed."""
+
+    stage: str
+    """`search`, then `timing` if the goal is throughput."""
+    sizes: tuple[int, ...]
+    """What is about to be probed."""
+    fits: int | None
+    """The largest size known to fit."""
+    too_large: int | None
+    """The smallest size above it that is known not to."""
+    compiles: int
+
+
+OnProgress = Callable[[Progress], object]
+
+
+def size_range(max_batch_size: int | None, multiple_of: int) -> tuple[int, int]:
+    """The cap and the step of a search."""
+    step = whole_number("--multiple-of", multiple_of, 1, DEFAULT_CAP)
+    cap = DEFAULT_CAP if max_batch_size is None else whole_number("--max-batch-size", max_batch_size)
+    if cap < step:
+        raise AutotuneError(f"No multiple of {step} is at most {cap}; raise --max-batch-size or lower --multiple-of.")
+    return cap, step
+
+
+def _whole(workload: Workload, size: int, outcomes: Mapping[Program, Outcome]) -> Outcome:
+    if refused := [outcome for outcome in outcomes.values() if outcome.memory is None]:
+        return refused[0]
+    return Outcome(workload.total(size, {program: each.memory for program, each in outcomes.items() if each.memory}))
+
+
+class Session:
+    def __init__(self, target: Target, budget: Budget, cache: bool = True, progress: OnProgress | None = None) -> None:
+        self.target, self.budget = target, budget
+        self.prober = Prober(target, cache)
+        self._progress = progress
+
+    def __enter__(self) -> Self:
+        """It can be entered again, and used in between."""
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.prober.close()
+
+    @property
+    def compiles(self) -> int:
+        return self.prober.compiles
+
+    def report(self, stage: str, sizes: Sequence[int], fits: int | None = None, too_large: int | None = None) -> None:
+        if self._progress:
+            self._progress(Progress(stage, tuple(sizes), fits, too_large, self.compiles))
+
+    def fits(self, outcome: Outcome) -> bool:
+        return outcome.required is not None and outcome.required <= self.budget.bytes
+
+    def need(self, workload: Workload, size: int) -> Outcome:
+        programs = workload.programs(size)
+        # One of several programs may serve other sizes too, so its own figure does not say whether to keep it.
+        outcomes = self.prober.probe(programs, self.budget.bytes if len(programs) == 1 else LARGEST)
+        return _whole(workload, size, dict(zip(programs, outcomes, strict=True)))
+
+    def holds(self, workload: Workload, size: int) -> bool:
+        return workload.resident_bytes(size) <= self.budget.bytes and self.fits(self.need(workload, size))
+
+    def _hints(self, workload: Workload, cap: int) -> Hints:
+        if not workload.resident_bytes(1):
+            return Hints()
+        sizes = range(1, 2 * cap + 1)
+        ceiling = bisect.bisect_right(sizes, self.budget.bytes, key=workload.resident_bytes)
+        guess = bisect.bisect_right(sizes[:ceiling], self.budget.bytes, key=workload.expected_bytes)
+        slope = workload.resident_bytes(ceiling + 2) - workload.resident_bytes(ceiling + 1)
+        return Hints(max(1, guess) if ceiling else None, slope, ceiling)
+
+    def largest(self, workload: Workload, cap: int, step: int = 1) -> Answer:
+        """A size that fits while the next does not. Of the executables made on the way, only its own are kept."""
+        needs: dict[int, int | None] = {}
+
+        def best() -> int:
+            return max((size for size, need in needs.items() if need and need <= self.budget.bytes), default=0)
+
+        def probe(size: int) -> int | None:
+            self.report("search", [size], best() or None, min((n for n in needs if n > best()), default=None))
+            needs[size] = self.need(workload, size).required
+            if best():
+                probed = {program for each in needs for program in workload.programs(each)}
+                self.prober.discard(probed - set(workload.programs(best())))
+            return needs[size]
+
+        answer = search(probe, self.budget.bytes, cap, step, self._hints(workload, cap))
+        if not answer.size:
+            raise workload.nothing_fits(step, self.need(workload, step), self.budget)
+        return answer
+
+    def _fields(self, workload: Workload, size: int, outcome: Outcome) -> dict[str, Any]:
+        assert outcome.memory
+        common = {"required_bytes": outcome.required, "compiles": self.compiles}
+        return common | workload.describe(size, outcome.memory) | hardware_fields(self.target, self.budget)
+
+    def searched(self, workload: Workload, answer: Answer) -> dict[str, Any]:
+        """The fields of a `Searched`."""
+        found = {"limited_by": answer.limited_by, "next_required_bytes": answer.next_required}
+        return found | self._fields(workload, answer.size, self.need(workload, answer.size))
+
+    def measure(self, workload: Workload, size: int) -> dict[str, Any]:
+        """The fields of an `Inspected`."""
+        programs = workload.programs(size)
+        outcomes = dict(zip(programs, self.prober.inspect(programs), strict=True))
+        outcome = _whole(workload, size, outcomes)
+        if outcome.memory is None:
+            raise workload.nothing_fits(size, outcome, self.budget)
+        found = {"fits": self.fits(outcome), "buffers": tuple(workload.buffers(size, outcomes))}
+        return found | self._fields(workload, size, outcome)

@@ -1,0 +1,1 @@
+"""Any jittable function, at every batch size."""

@@ -1,0 +1,78 @@
+"""A traced function on a target, keyed by its lowered text."""
+
+import functools
+import hashlib
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import numpy as np
+
+from autotune.devices.local import devices_of
+from autotune.devices.target import Target
+from autotune.search.scratch import plan_keeping_options
+from autotune.workloads.function.arguments import Leaf
+from autotune.workloads.function.placement import ExportedProgram
+from autotune.workloads.function.traced import TracedFunction
+
+
+def _digest(value: Any) -> str:
+    if jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key):
+        value = jax.random.key_data(value)
+    return hashlib.sha256(np.asarray(value).tobytes()).hexdigest()
+
+
+@dataclass(frozen=True, eq=False)
+class FunctionProgram:
+    function: TracedFunction
+    target: Target
+    label: str
+    counts_scratch: bool = True
+    """False where there is no budget to hold it to."""
+
+    @property
+    def argument_names(self) -> Sequence[str]:
+        return self.function.argument_names
+
+    @property
+    def argument_bytes(self) -> int:
+        return sum(leaf.device_bytes for leaf in self.function.leaves)
+
+    @property
+    def constant_bytes(self) -> int:
+        return sum(Leaf.of(value).device_bytes for value in self.function.constants)
+
+    @functools.cached_property
+    def compiler_options(self) -> Mapping[str, Any]:  # type: ignore[override]
+        ours = plan_keeping_options(self._lowered.as_text()) if self.counts_scratch and self._platform == "cpu" else {}
+        return {**ours, **self.function.options.compiler_options}
+
+    @property
+    def _platform(self) -> str:
+        return "cuda" if self.target.platform == "gpu" else self.target.platform
+
+    @functools.cached_property
+    def _lowered(self) -> jax.stages.Lowered:
+        """Lowering before every load also starts LAPACK, without which a stored CPU executable that uses it crashes."""
+        placement, flat = self.function.placement, self.function.flat_function()
+        if self.target.is_local:
+            return placement.lower(flat, devices_of(self.target))
+        traced = placement.jit(flat, None).trace(*placement.abstract_arguments(None))
+        return traced.lower(lowering_platforms=(self._platform,))
+
+    @functools.cached_property
+    def _identity(self) -> dict[str, Any]:
+        # Newer versions of JAX leave the values of constants out of the text, yet store them with the executable.
+        constants = hashlib.sha256("".join(map(_digest, self.function.constants)).encode()).hexdigest()
+        text = hashlib.sha256(self._lowered.as_text().encode()).hexdigest()
+        return {"text": text, "closed-over values": constants, "scratch counted": self.counts_scratch}
+
+    def identity(self) -> Mapping[str, Any]:
+        return self._identity
+
+    def lower(self, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
+        return self._lowered
+
+    def portable(self) -> ExportedProgram:
+        return ExportedProgram.of(self, self.function.flat_function(), self.function.placement, self._platform)

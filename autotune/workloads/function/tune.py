@@ -1,0 +1,102 @@
+"""The largest batch, or the needs at one batch, of any jittable function."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from autotune.devices.resolve import Device, Hardware, Size
+from autotune.errors import warn, whole_number
+from autotune.search.results import Inspected, Searched
+from autotune.search.session import OnProgress, Session, size_range
+from autotune.workloads.function.program import FunctionProgram
+from autotune.workloads.function.traced import JitOptions
+from autotune.workloads.function.workload import FunctionWorkload, MakeArgs
+
+
+@dataclass(frozen=True, kw_only=True)
+class Tuned(Searched):
+    """The largest batch at which a function fits."""
+
+    function: str
+    notes: tuple[str, ...] = ()
+    """What the figures may leave out."""
+    _program: FunctionProgram = field(repr=False, compare=False)
+    _executable: Callable[[], jax.stages.Compiled] = field(repr=False, compare=False)
+    _make_args: Callable[[], Sequence[Any]] = field(repr=False, compare=False)
+
+    def compiled(self, *args: Any) -> Any:
+        """Run the executable that was sized, on arguments like `make_args(batch_size)`."""
+        return self._program.function.call(self._executable(), args)
+
+
+@dataclass(frozen=True, kw_only=True)
+class FunctionMeasurement(Inspected):
+    """What a function needs at one batch size."""
+
+    function: str
+    notes: tuple[str, ...] = ()
+    """What the figures may leave out."""
+
+
+def tune(
+    fn: Callable[..., Any],
+    make_args: MakeArgs,
+    *,
+    memory: Size | None = None,
+    headroom: Size | None = None,
+    device: Device | None = None,
+    max_batch_size: int | None = None,
+    multiple_of: int = 1,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    compiler_options: Mapping[str, Any] | None = None,
+    cache: bool = True,
+    progress: OnProgress | None = None,
+) -> Tuned:
+    """Find the largest batch at which `fn(*make_args(batch))` fits. Nothing is run, and no batch is allocated."""
+    cap, step = size_range(max_batch_size, multiple_of)
+    options = JitOptions(donate_argnums, static_argnums, in_shardings, out_shardings, compiler_options or {})
+    workload = FunctionWorkload(fn, make_args, options, Hardware(device, memory, headroom), step)
+    with Session(workload.target, workload.budget, cache, progress) as session:
+        answer = session.largest(workload, cap, step)
+        smallest = session.need(workload, step).required or 0
+        fields = session.searched(workload, answer)
+    if answer.limited_by == "cap" and answer.size > 8 * step and answer.required <= smallest:
+        warn(f"The memory of {workload.name} does not grow with the batch, so the answer is the cap; check make_args.")
+    program = workload.program(answer.size)
+
+    @functools.cache
+    def executable() -> jax.stages.Compiled:
+        with session:
+            return session.prober.executables([program])[0]
+
+    make_own_args = functools.partial(workload.args, answer.size)
+    return Tuned(_program=program, _executable=executable, _make_args=make_own_args, **fields)
+
+
+def measure_function(
+    fn: Callable[..., Any],
+    make_args: MakeArgs,
+    *,
+    batch_size: int,
+    memory: Size | None = None,
+    headroom: Size | None = None,
+    device: Device | None = None,
+    donate_argnums: int | Sequence[int] = (),
+    static_argnums: int | Sequence[int] = (),
+    in_shardings: Any = None,
+    out_shardings: Any = None,
+    compiler_options: Mapping[str, Any] | None = None,
+    cache: bool = True,
+) -> FunctionMeasurement:
+    """What `fn(*make_args(batch_size))` needs, and its largest buffers."""
+    batch_size = whole_number("--batch-size", batch_size)
+    options = JitOptions(donate_argnums, static_argnums, in_shardings, out_shardings, compiler_options or {})
+    workload = FunctionWorkload(fn, make_args, options, Hardware(device, memory, headroom), batch_size)
+    with Session(workload.target, workload.budget, cache) as session:
+        return FunctionMeasurement(**session.measure(workload, batch_size))

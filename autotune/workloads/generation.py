@@ -1,0 +1,171 @@
+"""Generating tokens with a model at given lengths, as a workload."""
+
+import functools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from autotune.devices.budget import Budget
+from autotune.devices.local import devices_of
+from autotune.devices.target import Target
+from autotune.engine.programs import Allocate, Block, Head, Stage, Stages, stages_of
+from autotune.engine.shapes import Shapes
+from autotune.errors import NothingFitsError
+from autotune.model.params import ArraySpec
+from autotune.search.buffers import KEPT
+from autotune.search.compiler import Outcome
+from autotune.search.program import Buffer, Memory
+from autotune.search.session import Session
+from autotune.sizes import format_size
+from autotune.workloads.job import Job
+
+if TYPE_CHECKING:
+    import jax
+
+    from autotune.engine.engine import Engine
+    from autotune.engine.sampler import Sampling
+    from autotune.model.decoder import Weights
+
+_SMALL_POOL = 16
+# Sampling is usually the neediest stage. It takes about this many times the bytes of its logits.
+_LOGIT_COPIES = {"cpu": 7.5, "gpu": 3.0, "tpu": 3.0}
+_XLA_TYPES = {"bfloat16": "bf16", "float16": "f16", "float32": "f32", "int8": "s8", "uint8": "u8", "uint16": "u16"}
+
+
+def _during_a_call(stage: Stage, memory: Memory) -> int:
+    outputs = 0 if isinstance(stage, Allocate | Head) else memory.outputs  # Those stay, and are counted apart.
+    return outputs + memory.temporaries + memory.scratch.bytes
+
+
+def _resident_arrays(shapes: Shapes) -> Iterator[tuple[str, ArraySpec, int]]:
+    """Each with its name, and how many there are of it. Baselines hold these names."""
+    spec = shapes.spec
+    yield from ((f"model.{name}", param, 1) for name, param in spec.outer_params().items())
+    for layer, count in spec.layer_counts.items():
+        yield from ((f"model.layers[*].{name}", param, count) for name, param in spec.layer_params(layer).items())
+        yield from ((f"kv_cache[*].{name}", array, count) for name, array in shapes.state_of(layer).items())
+
+
+class Generation:
+    """Its size is the batch, or else at a fixed `batch` the longest output."""
+
+    def __init__(self, job: Job, target: Target, batch: int | None = None) -> None:
+        self.job, self._target, self._batch = job, target, batch
+        self.stages = functools.cache(self._stages)
+
+    def _job_at(self, size: int) -> Job:
+        return self.job if self._batch is None else replace(self.job, max_output_length=size)
+
+    def shapes(self, size: int) -> Shapes:
+        return self._job_at(size).shapes(self._target, self._batch or size)
+
+    def _stages(self, size: int) -> Stages:
+        return stages_of(self.shapes(size), self.job.checkpoint.name)
+
+    def programs(self, size: int) -> Sequence[Stage]:
+        return self.stages(size).distinct
+
+    def resident_bytes(self, size: int) -> int:
+        return self.shapes(size).resident_bytes
+
+    def expected_bytes(self, size: int) -> int:
+        shapes = self.shapes(size)
+        logits = 4 * shapes.logit_rows * shapes.spec.architecture.vocabulary
+        return shapes.resident_bytes + int(logits * _LOGIT_COPIES[self._target.platform])
+
+    def total(self, size: int, memories: Mapping[Stage, Memory]) -> Memory:
+        """All that is resident, a step's inputs, all code, and the most that any one executable needs during a call."""
+        stages = self.stages(size)
+
+        def beside_resident(stage: Stage) -> int:
+            """Its inputs of one step, and any padding that the compiler gives to the resident arrays."""
+            passed_on = stage.hidden.device_bytes(1) if isinstance(stage, Block) else 0  # The head counts it.
+            return memories[stage].arguments - stage.argument_bytes - passed_on
+
+        inputs = beside_resident(stages.embed) + beside_resident(stages.head)
+        # The next step's tables arrive while one runs.
+        inputs += 2 * max(sum(map(beside_resident, blocks)) for blocks in stages.blocks.values())
+        head_calls = -(-stages.head.hidden_rows // stages.head.rows)
+        return Memory(
+            arguments=self.resident_bytes(size) + inputs,
+            outputs=head_calls * memories[stages.head].outputs,
+            temporaries=max(_during_a_call(stage, memory) for stage, memory in memories.items()),
+            code=sum(memory.code for memory in memories.values()),
+        )
+
+    def buffers(self, size: int, outcomes: Mapping[Stage, Outcome]) -> Sequence[Buffer]:
+        """The resident arrays, and the buffers of the executable that needs the most."""
+        shapes = self.shapes(size)
+        counts: Counter[tuple[str, str, int]] = Counter()
+        for name, array, count in _resident_arrays(shapes):
+            shape = ",".join(map(str, array.device_shape(shapes.kernels.shards)))
+            counts[name, f"{_XLA_TYPES[array.dtype]}[{shape}]", array.device_bytes(shapes.kernels.shards)] += count
+        found = [Buffer("argument", name, shape, n, n * each) for (name, shape, each), n in counts.items()]
+        _, neediest = max(outcomes.items(), key=lambda pair: _during_a_call(pair[0], pair[1].memory))  # type: ignore[arg-type]
+        found += [buffer for buffer in neediest.buffers if buffer.kind != "argument"]
+        return sorted(found, key=lambda buffer: (-buffer.bytes, buffer.kind, buffer.name))[:KEPT]
+
+    def describe(self, size: int, memory: Memory) -> dict[str, Any]:
+        job, shapes = self._job_at(size), self.shapes(size)
+        storage, other = job.spec.storage, memory.required - shapes.resident_bytes
+        return {
+            "model": job.checkpoint.name,
+            "batch_size": shapes.batch,
+            "breakdown": {"weights": job.spec.weight_bytes, "kv_cache": shapes.kv_bytes, "other": other},
+            "max_input_length": job.max_input_length,
+            "max_output_length": job.max_output_length,
+            "top_logits": job.top_logits,
+            "dtype": storage.dtype,
+            "weights": storage.weights or storage.dtype,
+            "kv_dtype": "int8" if job.kv_int8 else storage.dtype,
+            "parameter_count": job.spec.parameter_count,
+            "notes": job.checkpoint.config.notes,
+            "_job": job,
+        }
+
+    def nothing_fits(self, size: int, outcome: Outcome, budget: Budget) -> NothingFitsError:
+        shapes, spec = self.shapes(size), self.job.spec
+        weights, storage = spec.weight_bytes, spec.storage
+        remedies = [
+            ("a smaller batch", shapes.batch > 1 and weights < budget.bytes),
+            ("shorter --max-input-length and --max-output-length", weights < budget.bytes),
+            ("--dtype bfloat16", storage.dtype == "float32"),
+            ("--weights int8 or int4", storage.weights is None),
+            (
+                "more devices with --tp auto",
+                self._target.platform != "cpu" and storage.shards < spec.shard_counts()[-1],
+            ),
+            ((budget.hint or "").partition(" ")[0], bool(budget.hint)),
+            ("more memory", True),
+        ]
+        refused = f"over {format_size(shapes.resident_bytes)} (the compiler refuses it)"
+        return NothingFitsError(
+            f"Nothing fits: {self.job.checkpoint.name} at batch {shapes.batch} needs "
+            f"{format_size(outcome.required) if outcome.required else refused}, {format_size(weights)} of it "
+            f"weights, and the budget is {format_size(budget.bytes)}; "
+            f"what would help: {'; '.join(remedy for remedy, helps in remedies if helps)}."
+        )
+
+    def pool_ladder(self, batch: int) -> list[int]:
+        """The batches that a job may run at, the smallest first. Lazy pages make a smaller pool needless."""
+        small = 0 if self._batch else batch // _SMALL_POOL
+        return [small, batch] if small and not self.shapes(batch).kernels.lazy_pages else [batch]
+
+    def store(self, session: Session, batch: int) -> None:
+        """Put all that `run` may load into the cache."""
+        programs = (program for size in self.pool_ladder(batch) for program in self.programs(size))
+        session.prober.store(list(dict.fromkeys(programs)))
+
+    def load(self, session: Session, size: int) -> "dict[Stage, jax.stages.Compiled]":
+        from autotune.engine import untouched
+
+        if self.shapes(size).kernels.lazy_pages:
+            devices_of(self._target)  # A handler that is registered before JAX starts could keep it from starting.
+            untouched.register()
+        return dict(zip(self.programs(size), session.prober.executables(self.programs(size)), strict=True))
+
+    def engine(self, session: Session, size: int, weights: "Weights", sampling: "Sampling") -> "Engine":
+        from autotune.engine.engine import Engine
+
+        return Engine(self.shapes(size), self.stages(size), self.load(session, size), weights, sampling)

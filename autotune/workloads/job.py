@@ -1,0 +1,115 @@
+"""A model, lengths and hardware, checked and ready to be sized or run."""
+
+import os
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+from autotune.checkpoints.base import Checkpoint
+from autotune.checkpoints.locate import locate
+from autotune.checkpoints.model import Model
+from autotune.devices.budget import Budget
+from autotune.devices.resolve import Hardware
+from autotune.devices.target import Target
+from autotune.engine.shapes import Shapes
+from autotune.errors import AutotuneError, suggest, whole_number
+from autotune.families.config import make_spec
+from autotune.model.kernels import kernels_for
+from autotune.model.spec import ModelSpec
+from autotune.workloads.options import DEFAULT_LENGTH, Options
+
+MAX_TOP_LOGITS = 1024
+
+ModelLike = str | os.PathLike[str] | Model
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    spec: ModelSpec
+    max_input_length: int
+    max_output_length: int
+    top_logits: int
+    kv_int8: bool
+    hardware: Hardware
+    choose_tp: bool
+    cache: bool
+    loaded: Model | None
+
+    @property
+    def context(self) -> int:
+        return self.max_input_length + self.max_output_length
+
+    def split(self, shards: int) -> "Job":
+        return replace(self, spec=self.spec.split(shards), choose_tp=False)
+
+    def target(self) -> Target:
+        if self.loaded and self.hardware.device is None:
+            return self.loaded._target
+        return self.hardware.target(self.spec.storage.shards)
+
+    def budget(self, target: Target) -> Budget:
+        resident = self.loaded is not None and self.loaded._target == target
+        return self.hardware.budget(target, self.spec.weight_bytes if resident else 0)
+
+    def shapes(self, target: Target, batch: int, context: int | None = None) -> Shapes:
+        kernels = kernels_for(target.platform, self.spec.storage.shards)
+        return Shapes(self.spec, kernels, batch, context or self.context, self.top_logits, self.kv_int8)
+
+
+def _lengths(checkpoint: Checkpoint, options: Options, measures_input: bool) -> tuple[int, int]:
+    given_input, given_output = options.get("max_input_length"), options.get("max_output_length")
+    prompt = whole_number("--max-input-length", DEFAULT_LENGTH if given_input is None else given_input)
+    output = whole_number("--max-output-length", DEFAULT_LENGTH if given_output is None else given_output)
+    if measures_input and output < checkpoint.config.context:
+        prompt = checkpoint.config.context - output
+    if prompt + output > checkpoint.config.context:
+        raise AutotuneError(
+            f"{prompt} input and {output} output tokens are more than the {checkpoint.config.context} in the context "
+            f"of {checkpoint.name}; lower --max-input-length or --max-output-length."
+        )
+    return prompt, output
+
+
+def _spec(checkpoint: Checkpoint, loaded: Model | None, hardware: Hardware, options: Options) -> ModelSpec:
+    dtype, weights, tp = options.get("dtype"), options.get("weights"), options.get("tp")
+    if loaded is None:
+        return make_spec(checkpoint.config, dtype, weights).split(1 if tp is None or tp == "auto" else tp)
+    held = loaded._spec.storage
+    shards = held.shards if tp is None or (tp == "auto" and hardware.is_local) else 1 if tp == "auto" else tp
+    spec = make_spec(checkpoint.config, dtype or held.dtype, weights or held.weights).split(shards)
+    if hardware.is_local and spec != loaded._spec:
+        raise AutotuneError("dtype, weights and tp are fixed once a model is loaded; pass them to autotune.load.")
+    return spec
+
+
+def make_job(
+    model: ModelLike | Checkpoint, *, to_run: bool = False, measures_input: bool = False, **options: Unpack[Options]
+) -> Job:
+    """With `measures_input`, prompts may be as long as the model allows, until the caller has seen them."""
+    for name in options.keys() - Options.__annotations__.keys():
+        raise TypeError(f"There is no option {name!r}; {suggest(name, Options.__annotations__)}")
+    hardware = Hardware(options.get("device"), options.get("memory"), options.get("headroom"))
+    if to_run:
+        hardware.require_local("Models run")
+    loaded = model if isinstance(model, Model) else None
+    if isinstance(model, Model):
+        checkpoint = model._checkpoint
+    else:
+        checkpoint = model if isinstance(model, Checkpoint) else locate(model)
+        checkpoint = checkpoint.current() if to_run else checkpoint
+    spec = _spec(checkpoint, loaded, hardware, options)
+    kv_dtype = options.get("kv_dtype")
+    if kv_dtype is not None and str(kv_dtype).lower() not in ("int8", spec.storage.dtype):
+        raise AutotuneError(f"--kv-dtype {kv_dtype} is not supported; use int8, or leave it at {spec.storage.dtype}.")
+    most_top = min(MAX_TOP_LOGITS, spec.architecture.vocabulary)
+    return Job(
+        checkpoint,
+        spec,
+        *_lengths(checkpoint, options, measures_input),
+        top_logits=whole_number("--top-logits", options.get("top_logits", 0), 0, most_top),
+        kv_int8=str(kv_dtype).lower() == "int8",
+        hardware=hardware,
+        choose_tp=options.get("tp") == "auto" and not (loaded and hardware.is_local),
+        cache=options.get("cache", True),
+        loaded=loaded,
+    )

@@ -1,0 +1,53 @@
+"""The options of a job. The library's keywords, the commands' flags and the keys of a check all come from here."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal, TypedDict, get_type_hints
+
+from autotune.devices.resolve import Device, Size
+
+DEFAULT_LENGTH = 1024
+
+
+@dataclass(frozen=True)
+class Flag:
+    kind: Literal["count", "text", "size", "shards"]
+    help: str
+    metavar: str | None = None
+    for_functions: bool = False
+    """Whether it also applies where a function is sized."""
+
+
+class Options(TypedDict, total=False):
+    """The keyword arguments that `estimate`, `measure` and `generate` share. Each is the flag of the same name."""
+
+    max_input_length: Annotated[
+        int | None, Flag("count", "The longest prompt, in tokens.  [default: 1024; `run` takes it from the input]")
+    ]
+    max_output_length: Annotated[int | None, Flag("count", "The longest completion, in tokens.  [default: 1024]")]
+    dtype: Annotated[Any, Flag("text", "bfloat16, float16 or float32.  [default: the config's]")]
+    device: Annotated[
+        Device | None, Flag("text", "A device from `autotune devices`.  [default: this machine's]", "NAME|FILE", True)
+    ]
+    tp: Annotated[
+        int | Literal["auto"] | None,
+        Flag("shards", "Split the model over N devices, or the fewest that fit.", "N|auto"),
+    ]
+    weights: Annotated[
+        Literal["int8", "int4"] | None, Flag("text", "Quantize the layers' matrices while loading.", "int8|int4")
+    ]
+    kv_dtype: Annotated[Literal["int8"] | None, Flag("text", "Quantize the KV cache.", "int8")]
+    top_logits: Annotated[int, Flag("count", "Also return each step's K largest logits.", "K")]
+    memory: Annotated[
+        Size | None, Flag("size", "The exact budget per device, such as 8GiB.  [default: detected]", "SIZE", True)
+    ]
+    headroom: Annotated[
+        Size | None, Flag("size", "Kept out of a detected budget.  [default: 3%; CPU 10%]", "SHARE|SIZE", True)
+    ]
+    cache: bool
+
+
+FLAGS: dict[str, Flag] = {
+    name: hint.__metadata__[0]
+    for name, hint in get_type_hints(Options, include_extras=True).items()
+    if hasattr(hint, "__metadata__")
+}

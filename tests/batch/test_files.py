@@ -1,0 +1,129 @@
+"""`autotune run`: files in and out, interruptions and resuming."""
+
+import json
+import random
+import signal
+
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from autotune import AutotuneError
+from autotune.batch.output import Output
+from tests.support import (
+    ROOT,
+    SMALL_FLAGS,
+    SMOLLM,
+    SMOLLM_FLAGS,
+    assert_refused,
+    command_json,
+    edit_json,
+    python,
+    read_lines,
+    start,
+    wait_for,
+    write_checkpoint,
+    write_lines,
+)
+
+FLAGS = [*SMALL_FLAGS, "--batch-size", 4]
+WATCHED = """
+import atexit, sys, jax
+from autotune.cli import main
+jax.monitoring.register_event_duration_secs_listener(lambda e, s, **_: "compile" in e and print(e, file=sys.stderr))
+main()
+"""
+
+
+@pytest.mark.usefixtures("optimized_smollm")
+def test_the_example_runs_on_the_real_model_and_a_second_run_neither_traces_nor_compiles(tmp_path):
+    arguments = ["run", SMOLLM, ROOT / "examples" / "prompts.jsonl", *SMOLLM_FLAGS, "-o", tmp_path / "out.jsonl"]
+    summary = command_json(*arguments)
+    lines = read_lines(tmp_path / "out.jsonl")
+    assert (lines[0]["id"], lines[0]["finish_reason"], "Tokyo" in lines[0]["text"]) == ("capital", "stop", True)
+    assert (summary["batch_size"], summary["generated_tokens"]) == (6, sum(len(line["token_ids"]) for line in lines))
+    again = python("-c", WATCHED, *arguments, "--overwrite", "--json")
+    assert (json.loads(again.stdout)["compiles"], "/jax/" in again.stderr) == (0, False), again.stderr
+    assert read_lines(tmp_path / "out.jsonl") == lines
+
+
+def test_a_long_prompt_gets_an_error_line_and_a_warning(tiny, tmp_path, invoke):
+    done = invoke("run", tiny, "-", "-o", tmp_path / "out", *FLAGS, input="a\n\n" + "b" * 30 + "\nc\nd\ne\nf\n")
+    lines = read_lines(tmp_path / "out")
+    assert [(line["index"], line["finish_reason"] == "error") for line in lines] == [(n, n == 1) for n in range(6)]
+    assert set(lines[0]) == {"index", "text", "token_ids", "finish_reason"}
+    assert (done.returncode, "warning: Line 3" in done.stderr, "1 of them errors" in done.stdout) == (0, True, True)
+
+
+@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT])
+def test_an_interrupted_job_resumes_with_no_line_lost_or_doubled(how, tiny, tmp_path, invoke):
+    records = [{"prompt": f"p{n % 500}", "max_output_length": 1 + n * 7 % 4} for n in range(600)]
+    arguments = ["run", tiny, write_lines(tmp_path / "in.jsonl", records), *FLAGS, "--temperature", 1, "-o"]
+    assert invoke(*arguments, tmp_path / "whole").returncode == 0
+    out, saved = tmp_path / "out", tmp_path / "out.job"
+    with start("-m", "autotune", *arguments, out) as job:
+        wait_for(lambda: saved.exists() and saved.stat().st_size > 5_000)
+        job.send_signal(how)
+        said = job.communicate()[1]
+    if how == signal.SIGINT:
+        assert (job.returncode, "--resume" in said, "Traceback" in said) == (130, True, False)
+        assert 20 < len(read_lines(out)) < 600
+    assert_refused(invoke(*arguments, out), 2, "--resume", "--overwrite")
+    summary = json.loads(invoke(*arguments, out, "--resume", "--json").stdout)
+    assert 20 < summary["resumed"] < 600
+    assert out.read_bytes() == (tmp_path / "whole").read_bytes()
+
+
+def test_resuming_refuses_another_job_and_loses_nothing(tiny, tmp_path, invoke):
+    prompts, out = write_lines(tmp_path / "in.jsonl", list("abcd")), tmp_path / "out"
+    invoke("run", tiny, prompts, "-o", out, *FLAGS)
+    before, others = out.read_bytes(), write_lines(tmp_path / "other.jsonl", list("abce"))
+    names = ("tuned", "template", "tokenizer", "config", "resharded")
+    tuned, template, tokenizer, config, resharded = (write_checkpoint(tmp_path / name) for name in names)
+    tensors = load_file(tiny / "model.safetensors")
+    shards = {name: f"{len(name) % 2}.safetensors" for name in tensors}
+    for file in set(shards.values()):
+        save_file({name: each for name, each in tensors.items() if shards[name] == file}, resharded / file)
+    edit_json(resharded / "model.safetensors.index.json", weight_map=shards)
+    (resharded / "model.safetensors").unlink()
+    tensors["model.layers.1.mlp.down_proj.weight"][17, 5] += 1e-3
+    save_file(tensors, tuned / "model.safetensors")
+    (template / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    edit_json(tokenizer / "tokenizer.json", normalizer={"type": "Lowercase"})
+    edit_json(config / "config.json", rms_norm_eps=0.1)
+    for arguments, said in (
+        ((tuned, prompts), "model weights"),
+        ((template, prompts), "chat template"),
+        ((tokenizer, prompts), "tokenizer"),
+        ((config, prompts), "model config"),
+        ((tiny, others), "other input"),
+        ((tiny, prompts, "--seed", 1), "seed"),
+        ((write_checkpoint(tmp_path / "model", "qwen2"), prompts), "model weights"),
+    ):
+        assert_refused(invoke("run", *arguments, "-o", out, *FLAGS, "--resume"), 2, said)
+    assert_refused(invoke("run", tiny, prompts, "-o", prompts, *FLAGS, "--overwrite"), 2, "is the input")
+    assert_refused(invoke("run", "no-model", prompts, "-o", out, "--overwrite"), 2, "no-model")
+    for same in (tiny, resharded):
+        assert json.loads(invoke("run", same, prompts, "-o", out, *FLAGS, "--resume", "--json").stdout)["resumed"] == 4
+    assert out.read_bytes() == before
+
+
+def test_any_order_and_any_torn_tail_resume_to_the_same_file(tmp_path):
+    def record(index):
+        return {"index": index, "text": "é\u2028\ud83d", "finish_reason": "stop"}
+
+    for seed in range(100):
+        rng, path = random.Random(seed), tmp_path / f"{seed}.jsonl"
+        for share in (rng.random(), rng.random(), 1):
+            with Output(path, {"input": 1}, resume=True) as output:
+                left = [index for index in rng.sample(range(30), 30) if not output.has(index)]
+                for index in left[: round(len(left) * share)]:
+                    output.write(record(index))
+                killed = {file: file.read_bytes() for file in (path, path.with_name(path.name + ".job"))}
+            for file, data in killed.items() if share < 1 and rng.random() < 0.7 else ():
+                file.write_bytes(data + b'{"index": 2'[: rng.randrange(12)])
+        assert read_lines(path) == list(map(record, range(30))), seed
+
+
+def test_two_jobs_cannot_write_one_file(tmp_path):
+    with Output(tmp_path / "out", {}), pytest.raises(AutotuneError, match="Another job"):
+        Output(tmp_path / "out", {}, resume=True)
