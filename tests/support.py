@@ -23,6 +23,7 @@ VOCABULARY = 64
 STEPS = 20
 # One token, shorter and longer than the windows, across LongRoPE's switch, and over several prefill tiles.
 PROMPTS = [np.random.RandomState(length).randint(3, VOCABULARY, length).tolist() for length in (5, 300, 1, 23, 40)]
+FORMAT_PROMPT = PROMPTS[3]
 CHARACTERS = "abcdefghijklmnopqrstuvwxyz0123456789 .,:!?\n<>|[]{}()+-*/=_'#@"
 TEMPLATE = (
     "{% for m in messages %}{{ m.role[0] }}:{{ m.content }}\n{% endfor %}{% if add_generation_prompt %}a:{% endif %}"

@@ -56,7 +56,7 @@ def describe_job(runner: Runner, dataset: Dataset) -> dict[str, Any]:
         "chat template": _digest_of_json([tokenizer.template, tokenizer.special]),
         "--dtype": job.spec.storage.dtype,
         "--weights": job.spec.storage.weights,
-        "--kv-dtype": job.kv_int8,
+        "--kv-dtype": job.kv_format == "int8" or job.kv_format or False,  # The first release recorded a flag.
         # The first release recorded the default where none was given, and such a job must still resume.
         "--max-input-length": DEFAULT_LENGTH if runner.input_measured else job.max_input_length,
         "--max-input-length (taken from the input)": runner.input_measured and job.max_input_length > DEFAULT_LENGTH,

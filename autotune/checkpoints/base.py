@@ -19,7 +19,8 @@ class Tensors(Protocol):
 
     shapes: Mapping[str, tuple[int, ...]]
 
-    def read(self, name: str) -> "np.ndarray": ...
+    def read(self, name: str) -> "np.ndarray":
+        """It may be mapped from its file, so that only the parts that are used are read."""
 
     def contents(self) -> Iterator[bytes]:
         """Every tensor's name and stored bytes, in pieces, and the same however the tensors are dealt out to files."""

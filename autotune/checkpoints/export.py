@@ -18,7 +18,7 @@ from autotune.checkpoints.model import Model
 from autotune.checkpoints.reader import WeightReader
 from autotune.errors import AutotuneError, first_line
 from autotune.families.config import EXPORT_VERSION, OWN_QUANTIZATION, QUANTIZATION_KEYS, make_spec
-from autotune.model.params import GROUP
+from autotune.model.formats import OWN_FORMATS
 from autotune.model.spec import ModelSpec
 from autotune.sizes import GIB
 
@@ -30,14 +30,12 @@ def _tensors(checkpoint: Checkpoint, spec: ModelSpec) -> Iterator[tuple[str, np.
     reader = WeightReader(checkpoint, spec)
     for layer, param in spec.all_params():
         for tensor in dict.fromkeys(source.tensor for source in reader.sources(layer, param)):
-            values = reader.read(tensor, param.content)
-            if param.content != "values":
-                yield f"{tensor.name}.{param.content}", np.ascontiguousarray(values, param.dtype)
+            values = reader.read_whole(tensor, param)
+            if param.format:
+                yield f"{tensor.name}.{'quantized' if param.content == 'codes' else param.content}", values
             else:
-                yield (
-                    tensor.name,
-                    np.ascontiguousarray(values.swapaxes(-1, -2) if tensor.transposed else values, param.dtype),
-                )
+                values = values.swapaxes(-1, -2) if tensor.transposed else values
+                yield tensor.name, np.ascontiguousarray(values).reshape(reader.plain_shape(tensor))
 
 
 def _write_json(path: Path, document: Any) -> None:
@@ -78,7 +76,7 @@ def _write(checkpoint: Checkpoint, spec: ModelSpec, folder: Path) -> None:
         config["quantization_config"] = {
             "quant_method": OWN_QUANTIZATION,
             "weights": spec.storage.weights,
-            "group": GROUP,
+            "group": OWN_FORMATS[spec.storage.weights].sides[0].columns or None,
         }
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", checkpoint.generation_config().values)
@@ -101,7 +99,7 @@ def export(
         dtype, weights = dtype or held.dtype, weights or held.weights
     else:
         checkpoint = locate(model).current()
-    spec, folder = make_spec(checkpoint.config, dtype, weights), Path(folder)
+    spec, folder = make_spec(checkpoint.config, dtype, weights, keep=False), Path(folder)
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise AutotuneError(f"{folder} already holds something; name a new or empty folder.")
     try:

@@ -7,11 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from autotune.checkpoints.base import Tensors, refuse_pointer
 from autotune.checkpoints.hub import HubFiles
-from autotune.checkpoints.safetensors_header import EMBEDDING, HEAD, Extent, read_extents, usual_name
+from autotune.checkpoints.safetensors_header import HEAD, Extent, read_extents
 from autotune.documents import read_json
 from autotune.errors import AutotuneError
-from autotune.families.config import ModelConfig, format_name, read_config
+from autotune.families.config import ModelConfig, quantization_settings, read_config
 from autotune.families.settings import Settings
+from autotune.families.tensors import usual_name
 
 if TYPE_CHECKING:
     from autotune.checkpoints.tokenizer import Tokenizer
@@ -19,17 +20,13 @@ if TYPE_CHECKING:
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 # ModelOpt, AutoGPTQ and AutoAWQ can leave config.json as it was, and state the format in a file of their own.
-_FORMAT_FILES = {
-    "hf_quant_config.json": "ModelOpt's format",
-    "quantize_config.json": "GPTQ",
-    "quant_config.json": "AWQ",
-}
+_FORMAT_FILES = {"hf_quant_config.json": "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}
 
 
 def _format_of_tensors(extents: Mapping[str, Extent]) -> str | None:
     if any(name.endswith(".qweight") for name in extents):
-        return "AWQ or GPTQ"
-    return "FP8" if any(extent.dtype.startswith("F8_") for extent in extents.values()) else None
+        return "AWQ or GPTQ with no settings"
+    return "FP8 with no settings" if any(extent.dtype.startswith("F8_") for extent in extents.values()) else None
 
 
 @dataclass(frozen=True)
@@ -41,10 +38,13 @@ class FolderCheckpoint:
     """Where to look for a newer config before a run."""
     says_tied: bool = False
     """What `config.json` says of the head, whatever the weights do."""
+    prefix: str = ""
+    """Collections of configs keep `NAME_hf_quant_config.json` beside `NAME_config.json`."""
 
     @staticmethod
     def from_config(name: str, path: Path) -> "FolderCheckpoint":
-        return FolderCheckpoint(name, read_config(read_json(path), str(path)), path.parent)._amended()
+        prefix = path.name.removesuffix("config.json") if path.name.endswith("config.json") else ""
+        return FolderCheckpoint(name, read_config(read_json(path), str(path)), path.parent, prefix=prefix)._amended()
 
     @staticmethod
     def from_hub(name: str, files: HubFiles, refresh: bool = False) -> "FolderCheckpoint":
@@ -61,6 +61,10 @@ class FolderCheckpoint:
 
     def current(self) -> "FolderCheckpoint":
         return self.from_hub(self.name, self.origin, refresh=True) if self.origin else self
+
+    @property
+    def _embedding(self) -> str:
+        return self.config.family.tensors["embedding"].name
 
     def _file(self, name: str, essential: bool = False) -> Path | None:
         return self.files.get(name, essential) if isinstance(self.files, HubFiles) else self._at_hand(name)
@@ -93,41 +97,57 @@ class FolderCheckpoint:
         """As little as can be, since a model that cannot fit should be refused before its weights are downloaded."""
         if self._file(ADAPTER_CONFIG):
             self._file(ADAPTER_WEIGHTS)
-        if self.config.architecture.tied and not self.config.foreign_quantization:
+        if self._quantization() and not self._shards():  # The tensors' names say which are quantized.
+            self._file(WEIGHTS)
+        if (self.config.architecture.tied or self.config.head_optional) and not self.config.foreign_quantization:
             shards = self._shards()
             files = {usual_name(tensor): file for tensor, file in shards.items()} or {HEAD: WEIGHTS}
-            for file in {files[HEAD], files.get(EMBEDDING, WEIGHTS)} if HEAD in files else ():
+            for file in {files[HEAD], files.get(self._embedding, WEIGHTS)} if HEAD in files else ():
                 self._file(file)
 
-    def _extents(self) -> dict[str, Extent]:
-        """Of the weights that are at hand."""
+    def _stored(self) -> tuple[dict[str, Extent], dict[str, str]]:
+        """Of the weights that are at hand; and every tensor that is known of, with its dtype if that is too."""
         try:
-            names = set(self._shards().values()) if self._at_hand(INDEX) else set()
+            shards = self._shards() if self._at_hand(INDEX) else {}
         except AutotuneError:  # It is met again on loading.
-            return {}
-        return read_extents(filter(None, map(self._at_hand, sorted(names) or [WEIGHTS])))
+            return {}, {}
+        extents = read_extents(filter(None, map(self._at_hand, sorted(set(shards.values())) or [WEIGHTS])))
+        return extents, dict.fromkeys(map(usual_name, shards), "") | {n: each.dtype for n, each in extents.items()}
 
-    def _stated_format(self) -> str | None:
-        for name, default in _FORMAT_FILES.items():
-            if stated := self._settings(name).values:
-                return format_name(stated, default)
-        return None
+    def _quantization(self) -> Settings | None:
+        """A file of the tool's own adds to what `config.json` says."""
+        stated = quantization_settings(Settings(self.config.document, f"config.json of {self.name}"))
+        for name, method in _FORMAT_FILES.items():
+            if stated and (method != "modelopt" or not stated.get("quant_algo")):
+                continue
+            file = self._settings(self.prefix + name if self.prefix and self._at_hand(self.prefix + name) else name)
+            if file.values:
+                file = file.with_values(**file.section("quantization").values)
+                return file.with_defaults(**stated.values if stated else {"quant_method": method})
+        return stated
 
     def _amended(self) -> "FolderCheckpoint":
         """With what the files beside `config.json` say of the model."""
-        config, extents, notes = self.config, self._extents(), []
-        if not (config.foreign_quantization or config.stored_weights):
-            config = replace(config, foreign_quantization=self._stated_format() or _format_of_tensors(extents))
+        config, (extents, dtypes), notes = self.config, self._stored(), []
         adapted: list[str] = []
         if self._at_hand(ADAPTER_CONFIG):
             adapted = list(read_extents(filter(None, [self._at_hand(ADAPTER_WEIGHTS)])))
             notes.append("The adapter beside the weights is merged into them on loading.")
         if config.architecture.tied:
-            stored = HEAD in extents and EMBEDDING in extents and not extents[HEAD].holds_the_same(extents[EMBEDDING])
+            head, embedding = extents.get(HEAD), extents.get(self._embedding)
+            stored = head and embedding and not head.holds_the_same(embedding)
             if stored or any(".lm_head." in name or ".embed_tokens." in name for name in adapted):
                 notes.append("The config ties the head to the embedding, but they differ, so both are used and sized.")
-                document = {**config.document, "tie_word_embeddings": False}
-                config = replace(config, architecture=replace(config.architecture, tied=False), document=document)
+                config = config.with_tied(False)
+        elif config.head_optional and dtypes and not any(name.startswith("lm_head.") for name in dtypes):
+            config = config.with_tied(True)
+        if not config.stored_weights:
+            stated = self._quantization()
+            config = (
+                config.quantized(stated, dtypes)
+                if stated
+                else replace(config, foreign_quantization=_format_of_tensors(extents))
+            )
         config = replace(config, notes=(*config.notes, *notes), amended=bool(notes))
         return replace(self, config=config, says_tied=self.config.architecture.tied)
 
@@ -144,10 +164,13 @@ class FolderCheckpoint:
                     f"{self.name} has {ADAPTER_WEIGHTS} but no {ADAPTER_CONFIG}; add it, or remove that."
                 )
             return SafetensorsFiles(paths)
+        if self.config.quantization:
+            raise AutotuneError(
+                f"{self.name} has an adapter beside quantized weights; merge it into the unquantized model."
+            )
         adapter = self._required(ADAPTER_WEIGHTS, f"save the adapter as safetensors, or remove {ADAPTER_CONFIG}")
-        return Adapted(
-            SafetensorsFiles(paths, self.says_tied), SafetensorsFiles([adapter]), self._settings(ADAPTER_CONFIG)
-        )
+        base = SafetensorsFiles(paths, self._embedding if self.says_tied else None)
+        return Adapted(base, SafetensorsFiles([adapter]), self._settings(ADAPTER_CONFIG))
 
     def _added_tokens(self, config: Settings, named: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
         """What transformers adds to `tokenizer.json`: numbered tokens, and then all that are named as special."""

@@ -9,17 +9,22 @@ from typing import Any, cast
 
 import numpy as np
 
+from autotune.checkpoints.gguf_blocks import GGUF_FORMATS, block_lookups
 from autotune.checkpoints.gguf_file import StoredTensor, read_header
 from autotune.checkpoints.gguf_tokenizer import gguf_tokenizer
+from autotune.checkpoints.lookups import Lookups
 from autotune.checkpoints.safetensors_header import Extent
 from autotune.checkpoints.tokenizer import Tokenizer
 from autotune.errors import AutotuneError
 from autotune.families import FAMILIES
 from autotune.families.config import ModelConfig, read_config
 from autotune.families.family import Family
+from autotune.families.quantization import Quantization
 from autotune.families.settings import Settings
+from autotune.families.stored_formats import with_formats
 from autotune.families.tensors import LAYERS
-from autotune.model.parts.attention import Attention
+from autotune.model.formats import Format
+from autotune.model.parts.attention import Attention, Rope
 
 _ARCHITECTURES = {family.gguf_architecture: family for family in FAMILIES.values() if family.gguf_architecture}
 _PART = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)", re.IGNORECASE)
@@ -134,8 +139,15 @@ class GgufCheckpoint:
         for key in ("rope.dimension_count", "attention.value_length"):
             if own.get(key) not in (None, document["head_dim"]):
                 raise own.unsupported(key, f"only the head size, {document['head_dim']}")
-        note = f"The file's {stored_as} tensors are converted on loading; what is sized is the format shown."
-        self.config = replace(read_config(document, str(path)), notes=(note,))
+        config = read_config(document, str(path))
+        architecture = with_formats(config.architecture, self._family, self._format_of)
+        converted = ", ".join(sorted(kinds.keys() - GGUF_FORMATS.keys()))
+        note = f"The file's {converted} tensors are converted on loading; what is sized is the format shown."
+        notes = (note,) if converted else ()
+        self.config = replace(config, architecture=architecture, quantization=Quantization(), notes=notes)
+
+    def _format_of(self, names: list[str], _: str) -> Format | None:
+        return GGUF_FORMATS.get(self._tensors[names[0]].kind.name) if names[0] in self._tensors else None
 
     def current(self) -> "GgufCheckpoint":
         return self
@@ -146,20 +158,30 @@ class GgufCheckpoint:
                 raise AutotuneError(f"{tensor.path} is truncated; download it again.")
         if divisors := self._tensors.get("rope_freqs.weight"):
             plain = read_config({**self.config.document, "rope_scaling": None}, self.name)
-            unscaled, scaled = (np.array(_attention(each).rope.frequencies) for each in (plain, self.config))
+            unscaled, scaled = (
+                np.array(cast(Rope, _attention(each).rope).frequencies) for each in (plain, self.config)
+            )
             if divisors.shape != scaled.shape or not np.allclose(unscaled / scaled, divisors.read(), rtol=1e-3):
                 raise self._metadata.error(
                     "its rope_freqs are not Llama 3.1's scaling; use the safetensors checkpoint."
                 )
         return self
 
-    def read(self, name: str) -> np.ndarray:
-        values = self._tensors[name].read()
+    def _row_order(self, name: str) -> np.ndarray | None:
+        """llama.cpp turns neighbouring channels, where the decoder turns each with the one half a head away."""
         if not self._family.gguf_pairs_neighbours or not re.search(r"\.[qk]_proj\.", name):
-            return values
-        # llama.cpp turns neighbouring channels, where the decoder turns each with the one half a head away.
-        pairs = values.reshape(-1, _attention(self.config).head_size // 2, 2, *values.shape[1:])
-        return pairs.swapaxes(1, 2).reshape(values.shape)
+            return None
+        pairs = np.arange(self.shapes[name][0]).reshape(-1, _attention(self.config).head_size // 2, 2)
+        return pairs.swapaxes(1, 2).ravel()
+
+    def read(self, name: str) -> np.ndarray:
+        values, order = self._tensors[name].read(), self._row_order(name)
+        return values if order is None else values[order]
+
+    def lookups(self, name: str) -> Lookups:
+        """Of a tensor that stays in its format."""
+        tensor, order = self._tensors[name], self._row_order(name)
+        return block_lookups(tensor.kind.name, tensor.blocks(), np.arange(tensor.shape[0]) if order is None else order)
 
     def contents(self) -> Iterator[bytes]:
         for name, tensor in sorted(self._tensors.items()):

@@ -37,6 +37,13 @@ class StoredTensor:
     def is_whole(self) -> bool:
         return self.end <= self.path.stat().st_size
 
+    def blocks(self) -> np.ndarray:
+        """Each row's blocks of bytes, mapped from the file."""
+        block, size = gguf.GGML_QUANT_SIZES[self.kind]
+        return np.asarray(
+            np.memmap(self.path, np.uint8, "r", self.offset, (self.shape[0], self.shape[1] // block, size))
+        )
+
     def read(self) -> np.ndarray:
         """As float32, a few rows at a time, since expanding a quantized row takes several times its size."""
         values = np.empty(self.shape, np.float32)

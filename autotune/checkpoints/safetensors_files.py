@@ -3,45 +3,44 @@
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16
+import ml_dtypes  # noqa: F401 - teaches NumPy bfloat16 and the 8-bit floats
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from autotune.checkpoints.safetensors_header import EMBEDDING, HEAD, read_extents, usual_name
+from autotune.checkpoints.safetensors_header import HEAD, read_extents
 from autotune.errors import AutotuneError, first_line
 
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_DTYPES = {
+    **{"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"},
+    **{"F8_E4M3": "float8_e4m3fn", "F8_E8M0": "float8_e8m0fnu"},
+    **{"I64": "int64", "I32": "int32", "I8": "int8", "U8": "uint8"},
+}
 
 
 class SafetensorsFiles:
-    def __init__(self, paths: Sequence[Path], tied: bool = False) -> None:
-        """With `tied`, a head that is not stored is the embedding."""
-        self._paths = paths
-        self._places: dict[str, tuple[Path, str, str]] = {}
-        shapes = {}
+    def __init__(self, paths: Sequence[Path], tied_to: str | None = None) -> None:
+        """A head that is not stored is the tensor `tied_to`."""
         for path in paths:
             try:
-                with safe_open(path, framework="numpy") as file:
-                    for stored in file.keys():  # noqa: SIM118 - not a mapping
-                        view = file.get_slice(stored)
-                        self._places[usual_name(stored)] = path, stored, view.get_dtype()
-                        shapes[usual_name(stored)] = tuple(view.get_shape())
+                with safe_open(path, framework="numpy"):  # It checks the header against the file.
+                    pass
             except (SafetensorError, OSError) as error:
                 raise AutotuneError(
                     f"{path} is truncated or damaged ({first_line(error)}); download it again."
                 ) from error
-        if tied and EMBEDDING in shapes and HEAD not in shapes:
-            self._places[HEAD], shapes[HEAD] = self._places[EMBEDDING], shapes[EMBEDDING]
-        self.shapes: Mapping[str, tuple[int, ...]] = shapes
+        self._stored = read_extents(paths)
+        self._extents = ({HEAD: self._stored[tied_to]} if tied_to and tied_to in self._stored else {}) | self._stored
+        self.shapes: Mapping[str, tuple[int, ...]] = {name: extent.shape for name, extent in self._extents.items()}
 
     def read(self, name: str) -> np.ndarray:
-        path, stored, dtype = self._places[name]
-        if dtype not in (("I8", "U8") if name.endswith(".quantized") else _FLOATS):
-            raise AutotuneError(f"{stored} in {path} is stored as {dtype}; use the model's unquantized checkpoint.")
-        with safe_open(path, framework="numpy") as file:  # Closed again at once, so that its pages do not pile up.
-            return file.get_tensor(stored)
+        """Each read has a mapping of its own, which goes with its array, so that the file's pages do not pile up."""
+        extent = self._extents[name]
+        if extent.dtype not in _DTYPES:
+            raise AutotuneError(f"{name} in {extent.path} is stored as {extent.dtype}, which autotune does not read.")
+        mapped = np.memmap(extent.path, np.uint8, "r", extent.start, extent.end - extent.start)
+        return np.asarray(mapped).view(_DTYPES[extent.dtype]).reshape(extent.shape)
 
     def contents(self) -> Iterator[bytes]:
-        for name, extent in sorted(read_extents(self._paths).items()):
+        for name, extent in sorted(self._stored.items()):
             yield f"{name} {extent.dtype}".encode()
             yield from extent.pieces()

@@ -6,15 +6,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from autotune.documents import MAX_BYTES
+from autotune.families.tensors import usual_name
 from autotune.sizes import MIB
 
-EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
-
-
-def usual_name(stored: str) -> str:
-    """Multimodal checkpoints nest the text model, and those of a bare model leave out `model.`."""
-    name = stored.replace("language_model.", "", 1)
-    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.")) else name
+HEAD = "lm_head.weight"
 
 
 @dataclass(frozen=True)
@@ -23,6 +18,7 @@ class Extent:
     dtype: str
     start: int
     end: int
+    shape: tuple[int, ...] = ()
 
     def pieces(self) -> Iterator[bytes]:
         with self.path.open("rb") as file:
@@ -47,7 +43,7 @@ def read_extents(paths: Iterable[Path]) -> dict[str, Extent]:
             for name, facts in header.items():
                 if name != "__metadata__":
                     start, end = (min(size, 8 + length + offset) for offset in facts["data_offsets"])
-                    extents[usual_name(name)] = Extent(path, str(facts["dtype"]), start, end)
+                    extents[usual_name(name)] = Extent(path, str(facts["dtype"]), start, end, tuple(facts["shape"]))
         except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError):
             continue
     return extents

@@ -56,19 +56,24 @@ class Engine:
             rung: [_Block(calls[block], run) for block, run in zip(blocks, runs, strict=True)]
             for rung, blocks in stages.blocks.items()
         }
-        self._pools = [shapes.pools.index(shapes.pool_of(layer)) for layer in shapes.spec.architecture.layers]
+        self._embed_params, self._head_params = (
+            {name: weights.outer[name] for name in stage.params} for stage in (stages.embed, stages.head)
+        )
+        self._pools = list(map(shapes.pool_of, shapes.spec.architecture.layers))
         self._everywhere = weights.outer["norm"].sharding
         self._sampling = jax.device_put(sampling, self._everywhere)
         release_freed_memory()
-        self._state = jax.block_until_ready([calls[stage](None) for stage in stages.allocate])
+        self._state = jax.block_until_ready([calls[stage](None) if stage else {} for stage in stages.allocate])
+        selection = shapes.selection and np.zeros(shapes.selection.shape, bool)
+        self._selection = jax.device_put(selection, self._everywhere, may_alias=False)
         for address, used, size in self._lazy_arrays():
             untouched.fence(address + used, size - used)
 
     def _lazy_arrays(self) -> Iterator[tuple[int, int, int]]:
         """The address of each, the bytes of the pages that may be used, and its size."""
-        for state, number in zip(self._state, self._pools, strict=True) if self.shapes.kernels.lazy_pages else ():
-            pool = self.shapes.pools[number]
+        for state, pool in zip(self._state, self._pools, strict=True) if self.shapes.kernels.lazy_pages else ():
             for data in (shard.data for array in state.values() for shard in array.addressable_shards):
+                assert pool
                 yield data.unsafe_buffer_pointer(), data.nbytes // pool.allocated * pool.pages, data.nbytes
 
     def touch_pages(self, byte: int = 0) -> None:
@@ -88,21 +93,22 @@ class Engine:
 
     def start(self, step: Step, previous: Started | None = None) -> Started:
         """Hand a step to the device. Its tables go there before the tokens of `previous` are awaited."""
-        outer = self._weights.outer
         on_host = step.positions, step.long, [PageTable(*table) for table in step.tables()]  # type: ignore[arg-type]
         positions, long, tables = jax.device_put(on_host, self._everywhere)
         if previous:
             step.feed(previous.step, previous.choice.tokens)
-        hidden = self._embed(EmbedInputs(outer["embedding"], step.tokens))  # type: ignore[arg-type]
+        table_of = dict(zip(self.shapes.pools, tables, strict=True))
+        all_positions = np.resize(step.positions, len(step.tokens))
+        hidden = self._embed(EmbedInputs(self._embed_params, step.tokens, all_positions))  # type: ignore[arg-type]
         for call, layers in self._blocks[step.rung]:
-            carry = Carry(hidden, tuple(self._state[layers]))
-            own_tables = tuple(tables[pool] for pool in self._pools[layers])
-            hidden, self._state[layers] = call(
+            carry = Carry(hidden, tuple(self._state[layers]), self._selection)
+            own_tables = tuple(table_of[pool] if pool else None for pool in self._pools[layers])
+            hidden, self._state[layers], self._selection = call(
                 BlockInputs(self._weights.layers[layers], carry, positions, long, own_tables)
             )
         carry, choices = Carry(hidden), []
         for draws in self._draws(step):
-            carry, choice = self._head(HeadInputs(outer["norm"], self._weights.head, carry, draws, self._sampling))
+            carry, choice = self._head(HeadInputs(self._head_params, carry, draws, self._sampling))
             choices.append(choice)
         return Started(step, carry.hidden, choices)
 

@@ -32,7 +32,8 @@ class Sequence:
         """How many of the tokens have their state in pages."""
         self.long = shapes.long_from is not None and len(self.tokens) > shapes.long_from
         self.holdings = [Holding() for _ in shapes.pools]
-        self.prefixes = _prefixes(self.tokens, shapes.kernels.page_tokens, self.long)
+        # A recurrent layer keeps no state of a prefix, so none can be shared.
+        self.prefixes = [] if shapes.recurrent else _prefixes(self.tokens, shapes.kernels.page_tokens, self.long)
 
     @property
     def awaits_token(self) -> bool:
@@ -99,10 +100,13 @@ class PagedCache:
 
     def take_pages(self, sequence: Sequence, length: int) -> int:
         """As many as this length takes, or as there are. Returns the length that it then has pages for."""
-        pools = list(zip(self.pools, sequence.holdings, strict=True))
-        length = min(length, *((holding.end + pool.available) * self._page_tokens for pool, holding in pools))
-        for pool, holding in pools:
-            while holding.end * self._page_tokens < length:
+        pools = [
+            (pool, holding, sequence.task.length if shape.per_sequence else self._page_tokens)
+            for shape, pool, holding in zip(self._shapes, self.pools, sequence.holdings, strict=True)
+        ]
+        length = min(length, *((holding.end + pool.available) * tokens for pool, holding, tokens in pools))
+        for pool, holding, tokens in pools:
+            while holding.end * tokens < length:
                 holding.pages.append(pool.take())
         return length
 

@@ -89,15 +89,25 @@ class Outer(Stage):
     hidden_rows: int
 
     @property
+    def names(self) -> tuple[str, ...]:
+        """Of what it takes among the parameters outside the layers."""
+        raise NotImplementedError
+
+    @property
     def params(self) -> Mapping[str, ArraySpec]:
-        return ModelSpec(self.architecture, self.storage).outer_params()
+        outer = ModelSpec(self.architecture, self.storage).outer_params()
+        return {name: param for name, param in outer.items() if name.partition(".")[0] in self.names}
+
+    @property
+    def resident(self) -> list[ArraySpec]:
+        return list(self.params.values())
 
 
 @dataclass(frozen=True, kw_only=True)
 class Embed(Outer):
     @property
-    def resident(self) -> list[ArraySpec]:
-        return [self.params["embedding"]]
+    def names(self) -> tuple[str, ...]:
+        return "embedding", "positions"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -108,8 +118,8 @@ class Head(Outer):
     top_logits: int
 
     @property
-    def resident(self) -> list[ArraySpec]:
-        return [self.params["norm"], self.params.get("head", self.params["embedding"])]
+    def names(self) -> tuple[str, ...]:
+        return "norm", "embedding" if self.architecture.tied else "head"
 
 
 State = tuple[tuple[str, ArraySpec], ...]
@@ -124,7 +134,12 @@ class Block(Stage):
     hidden: ArraySpec
     rung: Rung
     state: tuple[State, ...]
-    tables: tuple[TableShape, ...]
+    tables: tuple[TableShape | None, ...]
+    selection: ArraySpec | None
+
+    @property
+    def passed_on_bytes(self) -> int:
+        return sum(array.device_bytes(1) for array in (self.hidden, self.selection) if array)
 
     @property
     def params(self) -> tuple[Mapping[str, ArraySpec], ...]:
@@ -153,18 +168,19 @@ class Stages:
     embed: Embed
     blocks: Mapping[Rung, Sequence[Block]]
     head: Head
-    allocate: Sequence[Allocate]
+    allocate: Sequence[Allocate | None]
+    """None for a layer with no state."""
 
     @property
     def distinct(self) -> list[Stage]:
         """The slowest to compile first."""
         blocks = [block for run in self.blocks.values() for block in run]
-        return list(dict.fromkeys([self.head, *blocks, self.embed, *self.allocate]))
+        return list(dict.fromkeys([self.head, *blocks, self.embed, *filter(None, self.allocate)]))
 
 
 def stages_of(shapes: Shapes, name: str = "") -> Stages:
     spec, kernels = shapes.spec, shapes.kernels
-    model = f"{name}, {spec.storage.weights or spec.storage.dtype}"
+    model = f"{name}, {spec.weights_name}"
     pool = f"{model}, batch {shapes.batch} × {shapes.context} tokens"
     hidden = ArraySpec((shapes.hidden_rows, spec.architecture.hidden), ("tokens", "hidden"), spec.storage.dtype)
     state = {layer: tuple(shapes.state_of(layer, as_allocated=True).items()) for layer in spec.layer_counts}
@@ -179,7 +195,8 @@ def stages_of(shapes: Shapes, name: str = "") -> Stages:
             hidden=hidden,
             rung=rung,
             state=tuple(state[layer] for layer in layers),
-            tables=tuple(shapes.table(rung, shapes.pool_of(layer)) for layer in layers),
+            tables=tuple(shapes.table(rung, each) if each else None for each in map(shapes.pool_of, layers)),
+            selection=shapes.selection,
         )
 
     outer: dict[str, Any] = {
@@ -192,5 +209,8 @@ def stages_of(shapes: Shapes, name: str = "") -> Stages:
         Embed(label=f"{model}: embedding", **outer),
         {rung: [block(layers, rung) for layers in shapes.blocks] for rung in (shapes.prefill, *shapes.decoding)},
         Head(label=f"{model}: head", rows=shapes.logit_rows, top_logits=shapes.top_logits, **outer),
-        [Allocate(label=f"{pool}: pages", kernels=kernels, state=state[layer]) for layer in spec.architecture.layers],
+        [
+            Allocate(label=f"{pool}: pages", kernels=kernels, state=state[layer]) if state[layer] else None
+            for layer in spec.architecture.layers
+        ],
     )

@@ -37,6 +37,8 @@ class PoolShape:
     """The pages of its arrays. Any beyond `pages` are never written, and so take no memory."""
     sequence_pages: int
     """The most that a sequence holds while it decodes."""
+    per_sequence: bool = False
+    """Whether it is the pool of the recurrent layers, where one page holds a whole sequence's state."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class Shapes:
     """The pool holds this many sequences of `context` tokens."""
     context: int
     top_logits: int = 0
-    kv_int8: bool = False
+    kv_format: str | None = None
 
     @property
     def _context_pages(self) -> int:
@@ -82,6 +84,10 @@ class Shapes:
     def _pool_tokens(self) -> int:
         return self._pool_pages * self.kernels.page_tokens
 
+    @functools.cached_property
+    def recurrent(self) -> bool:
+        return any(mixer.per_sequence for mixer in self.spec.mixers)
+
     @property
     def prefill(self) -> Rung:
         return Rung(False, min(self.kernels.prefill_tokens, _power_of_two_within(self._pool_tokens)))
@@ -91,8 +97,9 @@ class Shapes:
         """The narrowest first."""
         ladder = self.kernels.decode_rows
         useful = 1 + sum(rows * _TOKENS_PER_ROW < self._pool_tokens for rows in ladder[:-1])
-        most = max(2, _power_of_two_above(self._pool_pages))  # Each row needs a page.
-        return tuple(Rung(True, min(rows, most)) for rows in ladder[:useful])
+        pages = self._allocated(self.batch) if self.recurrent else self._pool_pages
+        most = max(2, _power_of_two_above(pages))  # Each row needs a page.
+        return tuple(dict.fromkeys(Rung(True, min(rows, most)) for rows in ladder[:useful]))
 
     def rung_for(self, sequences: int) -> Rung:
         """The decoding step that costs the least for each sequence that it serves. Any others wait for their turn."""
@@ -109,7 +116,18 @@ class Shapes:
         most = _power_of_two_within(_MOST_LOGIT_BYTES // (4 * self.spec.architecture.vocabulary))
         return min(self.decoding[-1].tokens, self.kernels.logit_rows, max(8, most))
 
-    def pool_of(self, layer: Layer) -> PoolShape:
+    @property
+    def selection(self) -> ArraySpec | None:
+        """What a sparse index hands from layer to layer."""
+        if not any(mixer.selects for mixer in self.spec.mixers):
+            return None
+        return ArraySpec((self.hidden_rows, self._context_pages * self.kernels.page_tokens), (), "bool")
+
+    def pool_of(self, layer: Layer) -> PoolShape | None:
+        if layer.mixer is None:
+            return None
+        if layer.mixer.per_sequence:
+            return PoolShape(None, self.batch, self._allocated(self.batch), 1, per_sequence=True)
         page, whole, window = self.kernels.page_tokens, self._context_pages, layer.mixer.window
         if window is None or (held := math.ceil((window - 1) / page) + 1) >= whole:
             return PoolShape(None, self.batch * whole, self._pool_pages, whole)
@@ -119,7 +137,7 @@ class Shapes:
 
     @functools.cached_property
     def pools(self) -> tuple[PoolShape, ...]:
-        return tuple(dict.fromkeys(map(self.pool_of, self.spec.layer_counts)))
+        return tuple(dict.fromkeys(filter(None, map(self.pool_of, self.spec.layer_counts))))
 
     def sequences_of(self, context: int) -> int:
         """How many sequences of this many tokens the pools hold, with no page shared."""
@@ -131,6 +149,8 @@ class Shapes:
     def table(self, rung: Rung, pool: PoolShape) -> TableShape:
         """Room for a few long sequences at the least. A step ends early if shared pages would overflow it."""
         kernels, longest = self.kernels, _power_of_two_above(pool.sequence_pages)
+        if pool.per_sequence:
+            return TableShape(1, 1)
         if not rung.decoding:
             spans = min(4 * longest + rung.tokens // 2, pool.allocated)
             return TableShape(round_up(spans, min(spans, kernels.prefill_pages)), 1)
@@ -139,14 +159,14 @@ class Shapes:
         return TableShape(round_up(spans, min(spans, kernels.spans_per_row * rung.tokens)), kernels.span_pages)
 
     def state_of(self, layer: Layer, as_allocated: bool = False) -> dict[str, ArraySpec]:
-        pool = self.pool_of(layer)
-        return layer.mixer.state(
-            pool.allocated if as_allocated else pool.pages, self.spec.storage, self.kv_int8, self.kernels
-        )
+        if not (layer.mixer and (pool := self.pool_of(layer))):
+            return {}
+        pages = pool.allocated if as_allocated else pool.pages
+        return layer.mixer.state(pages, self.spec.storage, self.kv_format, self.kernels)
 
     @property
     def kv_bytes(self) -> int:
-        """On each device."""
+        """On each device, with recurrent state."""
         return sum(
             count * array.device_bytes(self.kernels.shards)
             for layer, count in self.spec.layer_counts.items()
@@ -160,14 +180,21 @@ class Shapes:
 
     @property
     def long_from(self) -> int | None:
-        return min(filter(None, (layer.mixer.long_from for layer in self.spec.layer_counts)), default=None)
+        return min(filter(None, (mixer.long_from for mixer in self.spec.mixers)), default=None)
 
     @functools.cached_property
     def blocks(self) -> tuple[tuple[Layer, ...], ...]:
-        """The layers in runs of one length, which is chosen so that the fewest are compiled. Like runs share code."""
+        """The layers in runs of one length, which is chosen so that the fewest are compiled. Like runs share code.
+
+        Runs are shorter than the target would like only where the layers follow no short pattern.
+        """
         layers, fewest = self.spec.architecture.layers, self.kernels.block_layers
-        cuts = (
-            tuple(layers[start : start + length] for start in range(0, len(layers), length))
-            for length in range(fewest, 2 * fewest + 1)
-        )
-        return min(cuts, key=lambda blocks: sum(map(len, set(blocks))))
+
+        def cut(length: int) -> tuple[tuple[Layer, ...], ...]:
+            return tuple(layers[start : start + length] for start in range(0, len(layers), length))
+
+        def compiled(blocks: tuple[tuple[Layer, ...], ...]) -> int:
+            return sum(map(len, set(blocks)))
+
+        best = min(map(cut, range(fewest, 2 * fewest + 1)), key=compiled)
+        return best if compiled(best) <= 2 * fewest else min(map(cut, range(fewest, 0, -1)), key=compiled)

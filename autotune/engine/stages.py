@@ -21,8 +21,9 @@ from autotune.model.placement import make_mesh, sharding_of
 
 
 class EmbedInputs(NamedTuple):
-    table: Float[Array, "vocabulary hidden"]
+    params: Arrays
     tokens: Int[Array, " rows"]
+    positions: Int[Array, " rows"]
 
 
 class Carry(NamedTuple):
@@ -30,6 +31,7 @@ class Carry(NamedTuple):
 
     hidden: Float[Array, "rows hidden"]
     state: tuple[Arrays, ...] = ()
+    selection: Bool[Array, "rows positions"] | None = None
 
 
 class BlockInputs(NamedTuple):
@@ -37,7 +39,7 @@ class BlockInputs(NamedTuple):
     carry: Carry
     positions: Int[Array, " tokens"]
     long: Bool[Array, " tokens"]
-    tables: tuple[PageTable, ...]
+    tables: tuple[PageTable | None, ...]
 
 
 class Draws(NamedTuple):
@@ -49,8 +51,7 @@ class Draws(NamedTuple):
 
 
 class HeadInputs(NamedTuple):
-    norm: Float[Array, " hidden"]
-    head: Float[Array, "vocabulary hidden"]
+    params: Arrays
     carry: Carry
     draws: Draws
     sampling: Sampling
@@ -72,26 +73,29 @@ class HeadOutputs(NamedTuple):
 
 
 def _embed(stage: Embed, inputs: EmbedInputs) -> Array:
-    return decoder.embed(stage.architecture, inputs.table, inputs.tokens, stage.kernels)
+    return decoder.embed(stage.architecture, *inputs, stage.kernels, stage.storage.dtype)
 
 
 def _block(stage: Block, inputs: BlockInputs) -> Carry:
-    hidden, states = inputs.carry
-    x, updated = hidden[: stage.rung.tokens], []
+    hidden, states, selection = inputs.carry
+    x, selected = jax.tree.map(lambda rows: rows[: stage.rung.tokens], (hidden, selection))
+    updated = []
     with jax.named_scope("decode" if stage.rung.decoding else "prefill"):
         for layer, params, state, table in zip(stage.layers, inputs.params, states, inputs.tables, strict=True):
-            batch = Batch(inputs.positions, inputs.long, table, stage.rung.decoding)
-            x, new_state = decoder.apply_layer(layer, params, x, batch, state, stage.kernels)
-            assert new_state is not None
+            batch = Batch(inputs.positions, inputs.long, table, stage.rung.decoding, selected)
+            x, new_state, selected = decoder.apply_layer(layer, params, x, batch, state, stage.kernels)
             updated.append(new_state)
-    return Carry(lax.dynamic_update_slice_in_dim(hidden, x, 0, 0), tuple(updated))
+    hidden, selection = jax.tree.map(
+        lambda rows, new: lax.dynamic_update_slice_in_dim(rows, new, 0, 0), (hidden, selection), (x, selected)
+    )
+    return Carry(hidden, tuple(updated), selection)
 
 
 def _head(stage: Head, inputs: HeadInputs) -> HeadOutputs:
     draws = inputs.draws
     with jax.named_scope("logits"):
         x = inputs.carry.hidden.at[draws.rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
-        logits = decoder.compute_logits(stage.architecture, inputs.norm, inputs.head, x, stage.kernels)
+        logits = decoder.compute_logits(stage.architecture, inputs.params, x, stage.kernels)
         drawn = sample(logits, inputs.sampling, draws.keys, draws.positions)
         top = TopLogits(*lax.top_k(logits, stage.top_logits)) if stage.top_logits else None
         tokens = jnp.where(jnp.isfinite(logits).all(-1), drawn, NOT_FINITE)
@@ -149,32 +153,31 @@ def _array(dtype: str, *shape: int) -> Any:
 
 
 def _embed_signature(stage: Embed) -> Signature:
-    table: Any = stage.params["embedding"]
+    rows = _array("int32", stage.hidden_rows)
     hidden = _array(stage.storage.dtype, stage.hidden_rows, stage.architecture.hidden)
-    return Signature(functools.partial(_embed, stage), EmbedInputs(table, _array("int32", stage.hidden_rows)), hidden)
+    return Signature(functools.partial(_embed, stage), EmbedInputs(stage.params, rows, rows), hidden)  # type: ignore[arg-type]
 
 
 def _block_signature(stage: Block) -> Signature:
     tokens = stage.rung.tokens
     slots, count = _array("int32", tokens), _array("int32")
     tables = tuple(
-        PageTable(slots, _array("int32", table.spans, table.span_pages), _array("int32", table.spans, 3), count)
-        for table in stage.tables
+        each and PageTable(slots, _array("int32", each.spans, each.span_pages), _array("int32", each.spans, 3), count)
+        for each in stage.tables
     )
-    carry = Carry(stage.hidden, tuple(map(dict, stage.state)))  # type: ignore[arg-type]
+    carry = Carry(stage.hidden, tuple(map(dict, stage.state)), stage.selection)  # type: ignore[arg-type]
     inputs = BlockInputs(stage.params, carry, _array("int32", tokens), _array("bool", tokens), tables)  # type: ignore[arg-type]
     return Signature(functools.partial(_block, stage), inputs, carry)
 
 
 def _head_signature(stage: Head) -> Signature:
     rows, top, number = stage.rows, stage.top_logits, _array("float32")
-    norm, head = stage.resident
     carry = Carry(_array(stage.storage.dtype, stage.hidden_rows, stage.architecture.hidden))
     draws = Draws(_array("int32", rows), _array("int32", rows), _array("uint32", rows, 2))
     banned = _array("bool", stage.architecture.vocabulary)
     sampling = Sampling(temperature=number, top_k=_array("int32"), top_p=number, min_p=number, banned=banned)
     top_logits = TopLogits(_array("float32", rows, top), _array("int32", rows, top)) if top else None
-    inputs = HeadInputs(norm, head, carry, draws, sampling)  # type: ignore[arg-type]
+    inputs = HeadInputs(stage.params, carry, draws, sampling)  # type: ignore[arg-type]
     return Signature(
         functools.partial(_head, stage), inputs, HeadOutputs(carry, Choice(_array("int32", rows), top_logits))
     )

@@ -89,6 +89,16 @@ class _DecodingTable(_Table):
         return super().arrays()
 
 
+class _SequenceTable(_Table):
+    """For recurrent state."""
+
+    def fits(self, holding: Holding) -> bool:
+        return True
+
+    def add(self, holding: Holding, start: int, rows: range) -> None:
+        self._slots[rows.start : rows.stop] = holding.pages[0]
+
+
 class Step:
     def __init__(self, shapes: Shapes, rung: Rung) -> None:
         self.rung = rung
@@ -100,7 +110,7 @@ class Step:
         self.used = 0
         self._awaiting: dict[int, Sequence] = {}
         kind = _DecodingTable if rung.decoding else _PrefillTable
-        self._tables = [kind(shapes, rung, pool) for pool in shapes.pools]
+        self._tables = [(_SequenceTable if pool.per_sequence else kind)(shapes, rung, pool) for pool in shapes.pools]
 
     @property
     def room(self) -> int:

@@ -10,19 +10,23 @@ from autotune.families.tensors import Stored
 from autotune.model.architecture import Architecture, Layer
 from autotune.model.parts import MLP, Mixer
 from autotune.model.parts.attention import Attention, Rope
-from autotune.model.parts.mlp import Activation, Experts, GatedMLP
+from autotune.model.parts.mlp import Activation, Experts, FeedForward, Router
 from autotune.model.parts.norm import Norm
 
 MAX_LAYERS = 1024
 MAX_HEADS = 4096
 MAX_HEAD_SIZE = 4096
 MAX_EXPERTS = 4096
+MAX_TAPS = 64
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
     "gelu_pytorch_tanh": "gelu_tanh",
     "gelu_new": "gelu_tanh",
+    "gelu": "gelu",
+    "relu": "relu",
+    "relu2": "relu2",
 }
 
 # What most families' classes in transformers take for a value that a config leaves out.
@@ -50,6 +54,28 @@ TENSORS = {
     "up": Stored("mlp.up_proj.weight", "ffn_up"),
     "down": Stored("mlp.down_proj.weight", "ffn_down"),
 }
+_PROJECTIONS = ("gate", "up", "down")
+
+
+def mlp_tensors(roles: str, module: str) -> dict[str, Stored]:
+    return {roles + role: Stored(f"{module}.{role}_proj.weight") for role in _PROJECTIONS}
+
+
+def expert_tensors(module: str, transposed: bool = False) -> dict[str, Stored]:
+    """A tensor for each expert, or all stacked as transformers holds them. Some families stack them transposed."""
+    names = {}
+    for role in _PROJECTIONS:
+        stack = Stored(f"{module}.{'down' if role == 'down' else 'gate_up'}_proj")
+        stack = replace(stack, otherwise=replace(stack, transposed=True)) if transposed else stack
+        names[f"expert_{role}"] = Stored(f"{module}.{{expert}}.{role}_proj.weight", otherwise=stack)
+    return names
+
+
+MIXTURE_TENSORS = TENSORS | {"router": Stored("mlp.gate.weight")} | expert_tensors("mlp.experts")
+
+
+def depth(config: Settings) -> int:
+    return config.count("num_hidden_layers", MAX_LAYERS)
 
 
 def head_size(config: Settings) -> int:
@@ -63,16 +89,26 @@ def head_size(config: Settings) -> int:
 
 def windows(config: Settings, slides: Callable[[int], bool] = lambda _: True) -> list[int | None]:
     """Each layer's window: as `layer_types` says, or else as the family's own rule `slides` does."""
-    count, kinds = config.count("num_hidden_layers", MAX_LAYERS), config.get("layer_types")
     window = config.optional_count("sliding_window")
+    kinds = config.per_layer("layer_types", depth(config), ["full_attention", *["sliding_attention"] * bool(window)])
     if kinds is None:
-        return [window if slides(number) else None for number in range(count)]
-    if not isinstance(kinds, list) or len(kinds) != count:
-        raise config.error(f"layer_types must list {count} layers, as num_hidden_layers says.")
-    for kind in kinds:
-        if kind != "full_attention" and (kind != "sliding_attention" or window is None):
-            raise config.error(f"layer type {kind!r:.60} is not full_attention, or sliding_attention with a window.")
+        return [window if slides(number) else None for number in range(depth(config))]
     return [window if kind == "sliding_attention" else None for kind in kinds]
+
+
+def rotating_layers(config: Settings) -> list[bool]:
+    """Despite its name, `no_rope_layers` has a one for each layer that has RoPE."""
+    if config.get("no_rope_layers"):
+        return list(map(bool, config.per_layer("no_rope_layers", depth(config), [0, 1]) or ()))
+    return [(number + 1) % config.count("no_rope_layer_interval") > 0 for number in range(depth(config))]
+
+
+def grouped_heads(config: Settings, groups_key: str, heads_key: str) -> tuple[int, int]:
+    heads = config.count(heads_key, MAX_HEADS)
+    groups = config.optional_count(groups_key, MAX_HEADS) or heads
+    if heads % groups:
+        raise config.error(f"{groups_key} {groups} must divide {heads_key} {heads}.")
+    return groups, heads
 
 
 def norm(config: Settings, offset: float = 0.0) -> Norm:
@@ -81,10 +117,8 @@ def norm(config: Settings, offset: float = 0.0) -> Norm:
 
 def attention(config: Settings, rope: Rope | None = None, **particular: Any) -> Attention:
     config.refuse("rope_interleaved", "use_mrope", "use_bidirectional_attention", "dual_chunk_attention_config")
-    heads, size = config.count("num_attention_heads", MAX_HEADS), head_size(config)
-    kv_heads = config.optional_count("num_key_value_heads", MAX_HEADS) or heads
-    if heads % kv_heads:
-        raise config.error(f"num_key_value_heads {kv_heads} must divide num_attention_heads {heads}.")
+    config.refuse("clip_qkv", "alibi")
+    size, (kv_heads, heads) = head_size(config), grouped_heads(config, "num_key_value_heads", "num_attention_heads")
     rope = rope or read_rope(rope_settings(config), size)
     return Attention(heads, kv_heads, size, rope, **{"scale": size**-0.5} | particular)
 
@@ -93,17 +127,29 @@ def with_windows(mixer: Attention, sizes: Iterable[int | None]) -> list[Attentio
     return [replace(mixer, window=size) for size in sizes]
 
 
-def gated_mlp(
+def feed_forward(
     config: Settings, width_key: str = "intermediate_size", activation_key: str = "hidden_act", bias: bool = False
-) -> GatedMLP:
+) -> FeedForward:
     if str(config.get(activation_key)) not in _ACTIVATIONS:
         raise config.unsupported(activation_key, ", ".join(_ACTIVATIONS))
-    return GatedMLP(config.count(width_key), _ACTIVATIONS[config.get(activation_key)], bias)
+    return FeedForward(config.count(width_key), _ACTIVATIONS[config.get(activation_key)], bias)
 
 
-def experts(config: Settings, count_key: str, expert: GatedMLP, normalize: bool = True) -> Experts:
+def experts(config: Settings, count_key: str, expert: FeedForward, router: Router, **particular: Any) -> Experts:
     count = config.count(count_key, MAX_EXPERTS)
-    return Experts(expert, count, config.count("num_experts_per_tok", count), normalize)
+    chosen = config.count("num_experts_per_tok", count // router.groups * router.chosen_groups)
+    return Experts(expert, count, chosen, router, **particular)
+
+
+def grouped_router(config: Settings, **particular: Any) -> Router:
+    """DeepSeek-V3's, which other families have taken up."""
+    count = config.count("n_routed_experts", MAX_EXPERTS)
+    groups = config.optional_count("n_group", count) or 1
+    scale, chosen = config.number("routed_scaling_factor"), config.optional_count("topk_group", groups) or groups
+    router = replace(Router("sigmoid", config.flag("norm_topk_prob"), scale, True, groups, chosen), **particular)
+    if count % groups or (groups > 1 and count // groups < router.best_of_group):
+        raise config.error(f"n_group {groups} does not make like groups of the {count} experts; correct it.")
+    return router
 
 
 def layers(config: Settings, mixers: Iterable[Mixer], mlp: MLP) -> list[Layer]:

@@ -1,11 +1,11 @@
 """What a model family states."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from autotune.families.settings import Settings
-from autotune.families.tensors import TensorNames
+from autotune.families.tensors import LAYERS, TensorNames
 from autotune.model.architecture import Architecture
 
 
@@ -18,6 +18,10 @@ class Family:
     tensors: TensorNames
     multimodal_type: str | None = None
     """The `model_type` of a config that holds this family's under `text_config`."""
+    aliases: Mapping[str, str] = field(default_factory=dict)
+    """Another name for each of these keys, which goes first where a config has it."""
+    layers: str = LAYERS
+    """What a layer's tensors have before its number."""
     gguf_architecture: str | None = None
     gguf_pairs_neighbours: bool = False
     """Whether llama.cpp's converter reorders queries and keys, so that RoPE turns neighbouring channels."""

@@ -6,10 +6,10 @@ from typing import Any
 
 from autotune.families import common
 from autotune.families.family import Family
-from autotune.families.rope import read_rope, rope_settings
+from autotune.families.rope import read_rope, rope_settings_by_kind
 from autotune.families.settings import Settings
 from autotune.families.tensors import Stored
-from autotune.model.architecture import Architecture, Layer
+from autotune.model.architecture import NORMS_AFTER, NORMS_BEFORE, Architecture, Layer
 from autotune.model.parts.attention import Attention
 
 DEFAULTS_2 = common.DEFAULTS | {
@@ -50,10 +50,10 @@ def _attention(config: Settings, **particular: Any) -> Attention:
 
 
 def _gemma(config: Settings, mixers: Iterable[Attention]) -> Architecture:
-    mlp, norm = common.gated_mlp(config, activation_key="hidden_activation"), common.norm(config, offset=1.0)
+    mlp, norm = common.feed_forward(config, activation_key="hidden_activation"), common.norm(config, offset=1.0)
     return common.architecture(
         config,
-        [Layer(mixer, mlp, norm, output_norms=True) for mixer in mixers],
+        [Layer(mixer, mlp, norm, NORMS_BEFORE + NORMS_AFTER) for mixer in mixers],
         embedding_scale=config.count("hidden_size") ** 0.5,
         logit_cap=config.optional_number("final_logit_softcapping"),
     )
@@ -66,12 +66,8 @@ def translate_2(config: Settings) -> Architecture:
 
 def translate_3(config: Settings) -> Architecture:
     config.refuse("attn_logit_softcapping")
-    by_kind, size = config.section("rope_parameters"), common.head_size(config)
-    if set(by_kind.values) - {"full_attention", "sliding_attention"}:
-        raise config.unsupported("rope_parameters", "one entry for full_attention and one for sliding_attention")
-    scaled = config.section("rope_scaling").with_defaults(**by_kind.section("full_attention").values)
-    local = by_kind.section("sliding_attention").with_defaults(rope_theta=config.get("rope_local_base_freq"))
-    full, sliding = (read_rope(rope_settings(config, section), size) for section in (scaled, local))
+    by_kind = rope_settings_by_kind(config, config.get("rope_local_base_freq"))
+    full, sliding = (read_rope(each, common.head_size(config)) for each in by_kind)
     mixer = _attention(config, rope=full, qk_norm=common.norm(config, offset=1.0))
     windows = common.windows(config, lambda number: (number + 1) % config.count("sliding_window_pattern") > 0)
     return _gemma(config, [replace(mixer, rope=sliding, window=window) if window else mixer for window in windows])

@@ -7,6 +7,7 @@ from autotune.families.family import Family
 from autotune.families.settings import Settings
 from autotune.families.tensors import Stored
 from autotune.model.architecture import Architecture
+from autotune.model.parts.mlp import Router
 
 DEFAULTS = common.DEFAULTS | {
     "vocab_size": 201088,
@@ -30,8 +31,8 @@ DEFAULTS = common.DEFAULTS | {
 TENSORS = common.TENSORS | {
     "sinks": Stored("self_attn.sinks"),
     "router": Stored("mlp.router.weight"),
-    "expert_gate": Stored("mlp.experts.gate_up_proj", transposed=True, interleaved=True),
-    "expert_up": Stored("mlp.experts.gate_up_proj", transposed=True, interleaved=True),
+    "expert_gate": Stored("mlp.experts.gate_up_proj", transposed=True, alternates="rows"),
+    "expert_up": Stored("mlp.experts.gate_up_proj", transposed=True, alternates="rows"),
     "expert_down": Stored("mlp.experts.down_proj", transposed=True),
 }
 
@@ -41,8 +42,8 @@ def translate(config: Settings) -> Architecture:
     mixer = common.attention(config, qkv_bias=bias, out_bias=bias, sinks=True)
     mixers = common.with_windows(mixer, common.windows(config, lambda number: number % 2 == 0))
     swiglu = config.number("swiglu_alpha"), config.number("swiglu_limit")
-    expert = replace(common.gated_mlp(config, bias=True), activation="clamped_swiglu", swiglu=swiglu)
-    experts = common.experts(config, "num_local_experts", expert)
+    expert = replace(common.feed_forward(config, bias=True), activation="clamped_swiglu", swiglu=swiglu)
+    experts = common.experts(config, "num_local_experts", expert, Router())
     return common.architecture(config, common.layers(config, mixers, experts))
 
 

@@ -12,7 +12,7 @@ def translate(config: Settings) -> Architecture:
     config.refuse("sliding_window")
     bias = config.flag("attention_bias")
     mixers = common.with_windows(common.attention(config, qkv_bias=bias, out_bias=bias), common.windows(config))
-    mlp = common.gated_mlp(config, bias=config.flag("mlp_bias"))
+    mlp = common.feed_forward(config, bias=config.flag("mlp_bias"))
     return common.architecture(config, common.layers(config, mixers, mlp))
 
 

@@ -26,10 +26,10 @@ def translate(config: Settings) -> Architecture:
     config.refuse("attention_bias", "mlp_bias", "lm_head_bias")
     settings = rope_settings(config)
     if settings.get("rope_type") in ("su", "yarn"):  # Early Phi-3 configs call LongRoPE by these names.
-        settings = Settings({**settings.values, "rope_type": "longrope"}, settings.where)
+        settings = settings.with_values(rope_type="longrope")
     rope = read_rope(settings, common.head_size(config), partial=True)
     mixers = common.with_windows(common.attention(config, rope), common.windows(config))
-    return common.architecture(config, common.layers(config, mixers, common.gated_mlp(config)))
+    return common.architecture(config, common.layers(config, mixers, common.feed_forward(config)))
 
 
 FAMILIES = [Family("phi3", DEFAULTS, translate, TENSORS)]

@@ -1,13 +1,14 @@
 """Qwen2 and 2.5, Qwen3, and Qwen3's mixtures of experts."""
 
 from dataclasses import replace
+from typing import Any
 
 from autotune.families import common
 from autotune.families.family import Family
 from autotune.families.settings import Settings
-from autotune.families.tensors import Stored
 from autotune.model.architecture import Architecture, Layer
-from autotune.model.parts.attention import Attention
+from autotune.model.parts.attention import Attention, Rope
+from autotune.model.parts.mlp import Router
 
 DEFAULTS_2 = common.DEFAULTS | {
     "vocab_size": 151936,
@@ -28,48 +29,50 @@ MIXTURE_DEFAULTS = DEFAULTS_2 | {
     "moe_intermediate_size": 768,
     "decoder_sparse_step": 1,
 }
-MIXTURE_TENSORS = common.TENSORS | {
-    "router": Stored("mlp.gate.weight"),
-    **{f"expert_{role}": Stored(f"mlp.experts.{{expert}}.{role}_proj.weight") for role in ("gate", "up", "down")},
-}
 
 
 def _layers(config: Settings, mixer: Attention, first_sliding: int) -> list[Layer]:
     if not config.flag("use_sliding_window"):
-        config = Settings({**config.values, "sliding_window": None}, config.where)
+        config = config.with_values(sliding_window=None)
     mixers = common.with_windows(mixer, common.windows(config, lambda number: number >= first_sliding))
-    return common.layers(config, mixers, common.gated_mlp(config))
+    return common.layers(config, mixers, common.feed_forward(config))
 
 
-def _attention_3(config: Settings) -> Attention:
-    bias = config.flag("attention_bias")
-    return common.attention(config, qk_norm=common.norm(config), qkv_bias=bias, out_bias=bias)
-
-
-def translate_2(config: Settings) -> Architecture:
-    mixer = common.attention(config, qkv_bias=True)
-    return common.architecture(config, _layers(config, mixer, config.count("max_window_layers", minimum=0)))
-
-
-def translate_3(config: Settings) -> Architecture:
-    mixer = _attention_3(config)
-    return common.architecture(config, _layers(config, mixer, config.count("max_window_layers", minimum=0)))
-
-
-def translate_mixture(config: Settings) -> Architecture:
+def with_experts(config: Settings, layers: list[Layer], **particular: Any) -> list[Layer]:
     count_key = "num_local_experts" if config.get("num_local_experts") else "num_experts"
-    expert = common.gated_mlp(config, "moe_intermediate_size")
-    experts = common.experts(config, count_key, expert, config.flag("norm_topk_prob"))
+    expert, router = (
+        common.feed_forward(config, "moe_intermediate_size"),
+        Router(normalize=config.flag("norm_topk_prob")),
+    )
+    experts = common.experts(config, count_key, expert, router, **particular)
     dense, step = config.counts("mlp_only_layers"), config.count("decoder_sparse_step")
-    layers = [
+    return [
         layer if number in dense or (number + 1) % step else replace(layer, mlp=experts)
-        for number, layer in enumerate(_layers(config, _attention_3(config), 0))
+        for number, layer in enumerate(layers)
     ]
-    return common.architecture(config, layers)
+
+
+def _attention_3(config: Settings, rope: Rope | None) -> Attention:
+    bias = config.flag("attention_bias")
+    return common.attention(config, rope, qk_norm=common.norm(config), qkv_bias=bias, out_bias=bias)
+
+
+def translate_2(config: Settings, rope: Rope | None = None) -> Architecture:
+    mixer = common.attention(config, rope, qkv_bias=True)
+    return common.architecture(config, _layers(config, mixer, config.count("max_window_layers", minimum=0)))
+
+
+def translate_3(config: Settings, rope: Rope | None = None) -> Architecture:
+    mixer = _attention_3(config, rope)
+    return common.architecture(config, _layers(config, mixer, config.count("max_window_layers", minimum=0)))
+
+
+def translate_mixture(config: Settings, rope: Rope | None = None) -> Architecture:
+    return common.architecture(config, with_experts(config, _layers(config, _attention_3(config, rope), 0)))
 
 
 FAMILIES = [
     Family("qwen2", DEFAULTS_2, translate_2, common.TENSORS, gguf_architecture="qwen2"),
     Family("qwen3", DEFAULTS_3, translate_3, common.TENSORS, gguf_architecture="qwen3"),
-    Family("qwen3_moe", MIXTURE_DEFAULTS, translate_mixture, MIXTURE_TENSORS),
+    Family("qwen3_moe", MIXTURE_DEFAULTS, translate_mixture, common.MIXTURE_TENSORS),
 ]

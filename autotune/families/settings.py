@@ -1,7 +1,7 @@
 """Checked access to a `config.json`, with a family's defaults behind it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,15 @@ class Settings:
 
     def with_defaults(self, **defaults: Any) -> "Settings":
         return Settings({**defaults, **self.values}, self.where)
+
+    def with_values(self, **values: Any) -> "Settings":
+        return Settings({**self.values, **values}, self.where)
+
+    def with_aliases(self, **others: str) -> "Settings":
+        """Each key takes the value of its other name, where that is given."""
+        return self.with_values(
+            **{key: self.get(other) for key, other in others.items() if self.get(other) is not None}
+        )
 
     def get(self, key: str) -> Any:
         return self.values.get(key)
@@ -68,6 +77,23 @@ class Settings:
 
     def unsupported(self, key: str, supported: str) -> AutotuneError:
         return self.error(f"{key} = {self.get(key)!r:.60} is not supported; autotune implements {supported}.")
+
+    def expect(self, **implemented: Any) -> None:
+        """Each key may be left out, or have the one value that is implemented, or one of a tuple of them."""
+        for key, values in implemented.items():
+            values = values if isinstance(values, tuple) else (values,)
+            if self.get(key) is not None and self.get(key) not in values:
+                raise self.unsupported(key, "only " + " and ".join(map(repr, values)))
+
+    def per_layer(self, key: str, count: int, allowed: Collection[Any]) -> list[Any] | None:
+        if (kinds := self.get(key)) is None:
+            return None
+        if not isinstance(kinds, list) or len(kinds) != count:
+            raise self.error(f"{key} must list {count} layers, as num_hidden_layers says.")
+        for kind in kinds:
+            if kind not in list(allowed):
+                raise self.error(f"{key} has {kind!r:.60}; autotune implements {', '.join(map(str, allowed))} there.")
+        return kinds
 
     def refuse(self, *keys: str) -> None:
         """These would change the computation in a way that the decoder does not implement."""

@@ -2,10 +2,20 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any, Literal
 
 from autotune.model.params import Param, Piece
 
 LAYERS = "model.layers."
+
+
+def usual_name(stored: str) -> str:
+    """Multimodal checkpoints nest the text model, and those of a bare model leave out what its names begin with."""
+    name = stored.replace("language_model.", "", 1).replace("backbone.", "model.", 1)
+    name = name.replace("model.blocks.", LAYERS, 1)  # As transformers saves Kimi K2.5.
+    if name.startswith(("h.", "wte.", "wpe.", "ln_f.")):
+        return f"transformer.{name}"
+    return f"model.{name}" if name.startswith(("layers.", "embed_tokens.", "norm.", "embedding_norm.")) else name
 
 
 @dataclass(frozen=True)
@@ -19,50 +29,31 @@ class Stored:
     gguf: str | None = None
     """Its name in a GGUF file, without `.weight`."""
     transposed: bool = False
-    interleaved: bool = False
-    """Whether the roles that share it take turns, row by row."""
+    alternates: Literal["rows", "runs"] | None = None
+    """Whether the roles that share it take turns, and by what."""
+    otherwise: "Stored | None" = None
+    """How other checkpoints of the family keep it."""
+
+    @property
+    def per_expert(self) -> bool:
+        return "{expert}" in self.name
 
 
 TensorNames = Mapping[str, Stored]
 """By the role that a part gives to the piece."""
 
 
-@dataclass(frozen=True)
-class Tensor:
-    """A tensor of a checkpoint. Its shape is given with rows before columns, however it is stored."""
-
-    name: str
-    shape: tuple[int, ...]
-    transposed: bool = False
-
-
-@dataclass(frozen=True)
-class Source:
-    """Rows of a tensor that go into a parameter."""
-
-    tensor: Tensor
-    rows: slice
-    runs: int
-    expert: int | None = None
+def layouts(names: TensorNames, param: Param) -> Iterator[TensorNames]:
+    """The ways in which a parameter may be stored, the usual one first."""
+    layout: dict[str, Any] = {piece.role: names[piece.role] for piece in param.siblings or param.pieces}
+    while all(layout.values()):
+        yield layout
+        layout = {role: stored.otherwise for role, stored in layout.items()}
 
 
-def _full_name(stored: Stored, piece: Piece, layer: int | None, expert: int | None) -> str:
+def full_name(stored: Stored, prefix: str, piece: Piece, expert: int | None = 0) -> str:
+    """`prefix` is that of the layer, with its number."""
     name = stored.name.format(expert=expert)
     if piece.is_bias:
         name = name.removesuffix("weight") + "bias" if name.endswith(".weight") else f"{name}_bias"
-    return name if layer is None else f"{LAYERS}{layer}.{name}"
-
-
-def sources(names: TensorNames, layer: int | None, param: Param) -> Iterator[Source]:
-    """In the order in which they fill the parameter."""
-    one_each = param.experts and "{expert}" in names[param.pieces[0].role].name
-    stack = (param.experts,) if param.experts and not one_each else ()
-    for expert in range(param.experts or 0) if one_each else [None]:
-        for piece in param.pieces:
-            stored = names[piece.role]
-            fused = [each for each in param.pieces if names[each.role].name == stored.name]
-            place, sizes = fused.index(piece), [each.shape[0] for each in fused]
-            start = sum(sizes[:place])
-            rows = slice(place, None, len(fused)) if stored.interleaved else slice(start, start + sizes[place])
-            name, shape = _full_name(stored, piece, layer, expert), (*stack, sum(sizes), *piece.shape[1:])
-            yield Source(Tensor(name, shape, stored.transposed and not piece.is_bias), rows, piece.runs, expert)
+    return prefix + name

@@ -6,6 +6,8 @@ from jaxtyping import Array, Bool, Int
 
 Arrays = dict[str, Array]
 """A layer's parameters or its state, under the names that its parts give them."""
+SELECTION = "selection"
+"""Under this name, beside its state, a mixer hands a new `Batch.selection` to the layers after it."""
 
 
 class PageTable(NamedTuple):
@@ -16,7 +18,8 @@ class PageTable(NamedTuple):
     """
 
     slots: Int[Array, " tokens"]
-    """`page * page_tokens + offset`. It is past the pool for padding, which so is stored nowhere."""
+    """`page * page_tokens + offset`. It is past the pool for padding, which so is stored nowhere. For state
+    that is kept per sequence, it is the sequence's place in the pool, and there are no spans."""
     pages: Int[Array, "spans span_pages"]
     spans: Int[Array, "spans 3"]
     """The position at which each starts, its first reader, and the token after its last reader."""
@@ -31,3 +34,5 @@ class Batch(NamedTuple):
     table: PageTable | None = None
     decoding: bool = False
     """Whether each token is of another sequence."""
+    selection: Bool[Array, "tokens positions"] | None = None
+    """In a model with a sparse index, the positions that the latest index chose for each token."""

@@ -1,6 +1,7 @@
 """The one decoder that every family is translated onto. Under tensor parallelism this is one device's part."""
 
-from typing import NamedTuple
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -8,49 +9,63 @@ from jax import lax
 from jaxtyping import Array, Float, Int
 
 from autotune.model.architecture import Architecture, Layer
-from autotune.model.batch import Arrays, Batch
+from autotune.model.batch import SELECTION, Arrays, Batch
 from autotune.model.kernels import Kernels
-from autotune.model.kernels.linear import AXIS, all_reduce, project
+from autotune.model.kernels.linear import AXIS, all_reduce, linear, look_up
 
 
 class Weights(NamedTuple):
     outer: Arrays
     layers: tuple[Arrays, ...]
 
-    @property
-    def head(self) -> Array:
-        return self.outer.get("head", self.outer["embedding"])
-
 
 def embed(
-    architecture: Architecture, table: Float[Array, "rows hidden"], tokens: Int[Array, " tokens"], kernels: Kernels
+    architecture: Architecture,
+    params: Arrays,
+    tokens: Int[Array, " tokens"],
+    positions: Int[Array, " tokens"],
+    kernels: Kernels,
+    dtype: Any,
 ) -> Float[Array, "tokens hidden"]:
-    local = tokens if kernels.shards == 1 else tokens - len(table) * lax.axis_index(AXIS)
-    x = table.at[local].get(mode="fill", fill_value=0, wrap_negative_indices=False)
-    return all_reduce(x, kernels) * architecture.embedding_scale
+    if kernels.shards > 1:
+        tokens -= math.ceil(architecture.vocabulary / kernels.shards) * lax.axis_index(AXIS)
+    x = all_reduce(look_up(params, "embedding", tokens, dtype), kernels) * architecture.embedding_scale
+    return x + look_up(params, "positions", positions, dtype) if architecture.learned_positions else x
 
 
 def apply_layer(
     layer: Layer, params: Arrays, x: Float[Array, "tokens hidden"], batch: Batch, state: Arrays | None, kernels: Kernels
-) -> tuple[Float[Array, "tokens hidden"], Arrays | None]:
-    def residual(term: Array, norm: str) -> Array:
-        y = all_reduce(term, kernels)
-        return layer.norm.apply(params[norm], y) if layer.output_norms else y
+) -> tuple[Float[Array, "tokens hidden"], Arrays, Array | None]:
+    """The result, the new state, and the next layer's `Batch.selection`."""
 
-    with jax.named_scope("mixer"):
-        mixed, state = layer.mixer.apply(params, layer.norm.apply(params["mixer_norm"], x), batch, state, kernels)
-        x += residual(mixed, "mixer_output_norm")
-    with jax.named_scope("mlp"):
-        x += residual(layer.mlp.apply(params, layer.norm.apply(params["mlp_norm"], x), kernels), "mlp_output_norm")
-    return x, state
+    def normed(name: str, y: Array) -> Array:
+        return layer.norm.apply(params, name, y) if name in layer.norms else y
+
+    def residual(term: Array, norm: str) -> Array:
+        y = normed(norm, all_reduce(term, kernels))
+        return y if layer.residual_scale == 1 else y * layer.residual_scale
+
+    updated: Arrays = {}
+    if layer.mixer:
+        with jax.named_scope("mixer"):
+            mixed, updated = layer.mixer.apply(params, normed("mixer_norm", x), batch, state, kernels)
+            x += residual(mixed, "mixer_output_norm")
+    if layer.mlp:
+        with jax.named_scope("mlp"):
+            x += residual(layer.mlp.apply(params, normed("mlp_norm", x), kernels), "mlp_output_norm")
+    selection = updated.pop(SELECTION, batch.selection)
+    return x * params["output_scale"][0] if layer.scales_output else x, updated, selection
 
 
 def compute_logits(
-    architecture: Architecture, gain: Array, head: Array, x: Float[Array, "tokens hidden"], kernels: Kernels
+    architecture: Architecture, params: Arrays, x: Float[Array, "tokens hidden"], kernels: Kernels
 ) -> Float[Array, "tokens vocabulary"]:
-    logits = project(architecture.norm.apply(gain, x), head, kernels, jnp.float32)
+    head = "embedding" if architecture.tied else "head"
+    logits = linear(params, head, architecture.norm.apply(params, "norm", x), kernels, dtype=jnp.float32)
     if kernels.shards > 1:
         logits = lax.all_gather(logits, AXIS, axis=1, tiled=True)[:, : architecture.vocabulary]
+    if architecture.logit_scale != 1:
+        logits *= architecture.logit_scale
     if cap := architecture.logit_cap:  # An overflow must stay visible.
         logits = jnp.where(jnp.isinf(logits), logits, cap * jnp.tanh(logits / cap))
     return logits
@@ -60,10 +75,11 @@ def forward(
     architecture: Architecture, weights: Weights, tokens: Int[Array, " tokens"], kernels: Kernels
 ) -> Float[Array, "tokens vocabulary"]:
     """The logits after each token of one sequence, with no state."""
-    switches = [layer.mixer.long_from for layer in architecture.layers if layer.mixer.long_from]
+    switches = [layer.mixer.long_from for layer in architecture.layers if layer.mixer and layer.mixer.long_from]
     long = jnp.full(len(tokens), bool(switches) and len(tokens) > min(switches))
     batch = Batch(jnp.arange(len(tokens), dtype=jnp.int32), long)
-    x = embed(architecture, weights.outer["embedding"], tokens, kernels)
+    x = embed(architecture, weights.outer, tokens, batch.positions, kernels, weights.outer["norm"].dtype)
     for layer, params in zip(architecture.layers, weights.layers, strict=True):
-        x, _ = apply_layer(layer, params, x, batch, None, kernels)
-    return compute_logits(architecture, weights.outer["norm"], weights.head, x, kernels)
+        x, _, selection = apply_layer(layer, params, x, batch, None, kernels)
+        batch = batch._replace(selection=selection)
+    return compute_logits(architecture, weights.outer, x, kernels)

@@ -4,28 +4,17 @@ import math
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from autotune.model.formats import Format
+
 FLOAT_BYTES = {"bfloat16": 2, "float16": 2, "float32": 4}
-WEIGHT_FORMATS = ("int8", "int4")
-GROUP = 32
-_ITEM_BYTES = FLOAT_BYTES | {"int8": 1, "uint8": 1, "uint16": 2}
+_ITEM_BYTES = FLOAT_BYTES | {"bool": 1, "int8": 1, "uint8": 1, "uint16": 2}
 
-Axis = Literal["vocabulary", "heads", "width", "hidden", "channels", "experts", "routes", "pages", "tokens"]
-_SPLIT_AXES = ("vocabulary", "heads", "width")
+Axis = Literal["vocabulary", "heads", "width", "slots", "hidden", "channels", "experts", "routes", "pages", "tokens"]
+_SPLIT_AXES = ("vocabulary", "heads", "width", "slots")
 
-
-def group_size(inputs: int) -> int:
-    """How many neighbours in a row of a quantized matrix share a scale."""
-    return math.gcd(inputs, GROUP)
-
-
-def quantized_shapes(shape: tuple[int, ...], weights: str) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The shapes of a matrix's codes and scales. int4 has two codes to a byte, the first in the low bits."""
-    *rows, columns = shape
-    return (*rows, columns // 2 if weights == "int4" else columns), (*rows, columns // group_size(columns))
-
-
-def code_dtype(weights: str) -> str:
-    return "uint8" if weights == "int4" else "int8"
+Use = Literal["matrix", "gate", "table", "buffer", "other"]
+"""`--weights` rounds each `matrix`. A `gate`, such as a router, or a `table` of the vocabulary is quantized only where
+a checkpoint has it so. A `buffer` is not trained, and so not counted as a parameter."""
 
 
 @dataclass(frozen=True)
@@ -34,12 +23,8 @@ class Storage:
 
     dtype: str
     weights: str | None = None
-    """`int8` or `int4` for the layers' matrices. Embeddings, the head, norms, biases and routers stay in `dtype`."""
+    """One of `OWN_FORMATS`, for the layers' matrices."""
     shards: int = 1
-
-    def splits(self, inputs: int) -> bool:
-        """Whether a matrix's inputs can be dealt out to the devices, with no group of them cut."""
-        return (inputs // group_size(inputs) if self.weights else inputs) % self.shards == 0
 
 
 @dataclass(frozen=True)
@@ -70,6 +55,10 @@ class Piece:
     """Its rows are dealt out in this many equal runs, each repeated if the parameter has more."""
     is_bias: bool = False
 
+    @property
+    def run_rows(self) -> int:
+        return self.shape[0] // self.runs
+
 
 @dataclass(frozen=True)
 class Param(ArraySpec):
@@ -80,7 +69,15 @@ class Param(ArraySpec):
 
     pieces: tuple[Piece, ...]
     runs: int = 1
-    content: Literal["values", "quantized", "scales"] = "values"
+    use: Use = "other"
+    siblings: tuple[Piece, ...] = ()
+    """All pieces of a matrix that is held apart because they differ in format."""
+    format: Format | None = None
+    content: str = "values"
+    """Else `codes`, or that of one of the format's sides."""
+    block: tuple[int, int] = (1, 1)
+    """The rows and columns of the matrix that an entry stands for."""
+    per_byte: int = 1
 
     @property
     def experts(self) -> int | None:
@@ -96,14 +93,16 @@ def whole(role: str, dtype: str, **sizes: int) -> Param:
     return Param(shape, tuple(sizes), dtype, (Piece(role, shape),))  # type: ignore[arg-type]
 
 
-def linear(name: str, matrix: Param, weights: str | None, bias: bool) -> Params:
-    """The parameters of a linear layer: its matrix, quantized if asked, and its bias."""
-    params = {f"{name}.weight": matrix}
-    if weights:
-        codes, scales = quantized_shapes(matrix.shape, weights)
-        params[f"{name}.weight"] = replace(matrix, shape=codes, dtype=code_dtype(weights), content="quantized")
-        params[f"{name}.scales"] = replace(matrix, shape=scales, content="scales")
-    if bias:
-        pieces = tuple(replace(piece, shape=piece.shape[:-1], is_bias=True) for piece in matrix.pieces)
-        params[f"{name}.bias"] = replace(matrix, shape=matrix.shape[:-1], axes=matrix.axes[:-1], pieces=pieces)
-    return params
+def fused(rows: dict[str, int], runs: int, axis: Axis, dtype: str, **columns: int) -> Param:
+    """A parameter of several tensors, with the rows of each by its role."""
+    pieces = tuple(Piece(role, (count, *columns.values()), runs) for role, count in rows.items())
+    return Param((sum(rows.values()), *columns.values()), (axis, *columns), dtype, pieces, runs)  # type: ignore[arg-type]
+
+
+def bias_of(param: Param) -> Param:
+    pieces = tuple(replace(piece, shape=piece.shape[:1], is_bias=True) for piece in param.pieces)
+    return Param(param.shape[:1], param.axes[:1], param.dtype, pieces, param.runs)
+
+
+def linear(name: str, matrix: Param, bias: bool = False, use: Use = "matrix") -> Params:
+    return {f"{name}.weight": replace(matrix, use=use)} | ({f"{name}.bias": bias_of(matrix)} if bias else {})

@@ -11,6 +11,8 @@ from autotune.model.kernels.linear import AXIS
 from autotune.model.params import ArraySpec, Param, Params
 from autotune.model.spec import ModelSpec
 
+_TYPICAL = {"exponents": 120, "fp8_scales": 56, "groups": 0}
+
 
 def make_mesh(devices: Sequence[jax.Device]) -> Mesh:
     return Mesh(np.array(devices), (AXIS,))
@@ -23,16 +25,20 @@ def sharding_of(array: ArraySpec, mesh: Mesh) -> NamedSharding:
 
 
 def place_weights(
-    spec: ModelSpec, devices: Sequence[jax.Device], make: Callable[[int | None, Param], np.ndarray]
+    spec: ModelSpec, devices: Sequence[jax.Device], make: Callable[[int | None, Param, int], np.ndarray]
 ) -> Weights:
-    """Each array is made on the host, sent straight to its shards, and dropped before the next is made."""
+    """`make` gives one device's share of a layer's parameter, which is sent there before the next is made."""
     mesh = make_mesh(devices)
 
+    def place_one(layer: int | None, param: Param) -> jax.Array:
+        shares: list[jax.Array] = []
+        for number, device in enumerate(devices):
+            share = shares[0] if shares and param.split_axis is None else make(layer, param, number)
+            shares.append(jax.device_put(share, device).block_until_ready())
+        return jax.make_array_from_single_device_arrays(param.shape, sharding_of(param, mesh), shares)
+
     def place(layer: int | None, params: Params) -> dict[str, jax.Array]:
-        return {
-            name: jax.device_put(make(layer, param), sharding_of(param, mesh)).block_until_ready()
-            for name, param in params.items()
-        }
+        return {name: place_one(layer, param) for name, param in params.items()}
 
     outer = place(None, spec.outer_params())
     layers = enumerate(spec.architecture.layers)
@@ -43,9 +49,13 @@ def random_weights(spec: ModelSpec, devices: Sequence[jax.Device]) -> Weights:
     """For timing and for checking memory, where the values do not matter."""
     noise = np.random.default_rng(0).standard_normal(100_003)
 
-    def make(_: int | None, param: Param) -> np.ndarray:
-        spread = {"quantized": 30, "scales": 1e-3, "values": 0.02}[param.content]
-        pattern = (np.abs(noise) if param.dtype == "uint8" else noise) * spread + (len(param.shape) == 1)
-        return np.resize(pattern.clip(-127, 127).astype(param.dtype), param.shape)
+    def make(_: int | None, param: Param, __: int) -> np.ndarray:
+        if param.content == "values":
+            pattern = noise * 0.02 + (len(param.shape) == 1)
+        elif param.content == "codes":  # The largest byte is NaN in FP8.
+            pattern = (np.abs(noise) if param.dtype == "uint8" else noise).clip(-4, 4) * 30
+        else:
+            pattern = np.full(1, _TYPICAL.get(param.content, 1 if "int" in param.dtype else 1e-3))
+        return np.resize(pattern.astype(param.dtype), param.device_shape(len(devices)))
 
     return place_weights(spec, devices, make)

@@ -6,9 +6,14 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
+from autotune.devices.target import Platform
 from autotune.errors import AutotuneError, suggest, whole_number
 from autotune.model.architecture import Architecture, Layer
-from autotune.model.params import FLOAT_BYTES, WEIGHT_FORMATS, Param, Params, Storage, whole
+from autotune.model.formats import OWN_FORMATS
+from autotune.model.kernels import Kernels, kernels_for
+from autotune.model.params import FLOAT_BYTES, Param, Params, Storage
+from autotune.model.parts import Mixer
+from autotune.model.quantized import in_formats
 
 MAX_SHARDS = 256
 _ALIASES = {
@@ -30,13 +35,7 @@ class ModelSpec:
         return layer.params(self.architecture.hidden, self.storage)
 
     def outer_params(self) -> Params:
-        """Those outside the layers. The vocabulary is padded to divide over the devices."""
-        vocabulary, hidden, shards = self.architecture.vocabulary, self.architecture.hidden, self.storage.shards
-        params = {"norm": whole("norm", self.storage.dtype, hidden=hidden)}
-        for name in ("embedding",) if self.architecture.tied else ("embedding", "head"):
-            table = whole(name, self.storage.dtype, vocabulary=vocabulary, hidden=hidden)
-            params[name] = replace(table, shape=(math.ceil(vocabulary / shards) * shards, hidden))
-        return params
+        return in_formats(self.architecture.plain_params(self.storage), self.architecture.formats, self.storage)
 
     def all_params(self) -> Iterator[tuple[int | None, Param]]:
         """Each with the number of its layer."""
@@ -48,7 +47,16 @@ class ModelSpec:
     def layer_counts(self) -> Counter[Layer]:
         return Counter(self.architecture.layers)
 
-    def _counted_params(self) -> Iterator[tuple[Param, int]]:
+    @property
+    def mixers(self) -> list[Mixer]:
+        return list(dict.fromkeys(layer.mixer for layer in self.layer_counts if layer.mixer))
+
+    def kernels(self, platform: Platform) -> Kernels:
+        plain = kernels_for(platform, self.storage.shards)
+        return next((adapted for mixer in self.mixers if (adapted := mixer.adapt(plain)) != plain), plain)
+
+    def counted_params(self) -> Iterator[tuple[Param, int]]:
+        """Each with the number of its like."""
         yield from ((param, 1) for param in self.outer_params().values())
         for layer, count in self.layer_counts.items():
             yield from ((param, count) for param in self.layer_params(layer).values())
@@ -56,18 +64,31 @@ class ModelSpec:
     @functools.cached_property
     def weight_bytes(self) -> int:
         """On each device."""
-        return sum(count * param.device_bytes(self.storage.shards) for param, count in self._counted_params())
+        return sum(count * param.device_bytes(self.storage.shards) for param, count in self.counted_params())
+
+    @functools.cached_property
+    def weights_name(self) -> str:
+        """The format of the most weights that have one, or else the dtype."""
+        counts: Counter[str] = Counter()
+        for param, count in self.counted_params():
+            if param.format and param.content == "codes":
+                counts[param.format.name] += count * math.prod(param.shape) * param.per_byte
+        return max(counts, key=counts.__getitem__, default=self.storage.dtype)
 
     @property
     def parameter_count(self) -> int:
-        plain = ModelSpec(self.architecture, Storage(self.storage.dtype))
-        return sum(count * math.prod(param.shape) for param, count in plain._counted_params())
+        plain = ModelSpec(self.architecture.without_formats(), Storage(self.storage.dtype))
+        return sum(count * math.prod(param.shape) for param, count in plain.counted_params() if param.use != "buffer")
+
+    def _divides(self, shards: int) -> bool:
+        if not all(part.splits(shards) for layer in self.layer_counts for part in layer.parts):
+            return False
+        params = ModelSpec(self.architecture, replace(self.storage, shards=shards)).counted_params()
+        return all(param.split_axis is None or param.shape[param.split_axis] % shards == 0 for param, _ in params)
 
     def shard_counts(self) -> list[int]:
         """The numbers of devices that this model can be split over."""
-        parts = [part for layer in self.layer_counts for part in (layer.mixer, layer.mlp)]
-        storages = (replace(self.storage, shards=count) for count in range(1, MAX_SHARDS + 1))
-        return [storage.shards for storage in storages if all(part.splits(storage) for part in parts)]
+        return list(filter(self._divides, range(1, MAX_SHARDS + 1)))
 
     def split(self, shards: int) -> "ModelSpec":
         if whole_number("--tp", shards) > 1 and shards not in (counts := self.shard_counts()):
@@ -81,6 +102,6 @@ class ModelSpec:
 def float_name(dtype: object, name: str = "--dtype") -> str:
     text = str(getattr(dtype, "__name__", dtype)).strip().lower().removeprefix("torch.")
     if (text := _ALIASES.get(text, text)) not in FLOAT_BYTES:
-        remedy = f"for integer weights pass --weights {text}." if text in WEIGHT_FORMATS else suggest(text, FLOAT_BYTES)
+        remedy = f"for quantized weights pass --weights {text}." if text in OWN_FORMATS else suggest(text, FLOAT_BYTES)
         raise AutotuneError(f"{name} {text} is not supported; {remedy}")
     return text

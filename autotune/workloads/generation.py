@@ -80,10 +80,11 @@ class Generation:
 
         def beside_resident(stage: Stage) -> int:
             """Its inputs of one step, and any padding that the compiler gives to the resident arrays."""
-            passed_on = stage.hidden.device_bytes(1) if isinstance(stage, Block) else 0  # The head counts it.
+            passed_on = stage.passed_on_bytes if isinstance(stage, Block) else 0  # There is one of each.
             return memories[stage].arguments - stage.argument_bytes - passed_on
 
         inputs = beside_resident(stages.embed) + beside_resident(stages.head)
+        inputs += selection.device_bytes(1) if (selection := self.shapes(size).selection) else 0
         # The next step's tables arrive while one runs.
         inputs += 2 * max(sum(map(beside_resident, blocks)) for blocks in stages.blocks.values())
         head_calls = -(-stages.head.hidden_rows // stages.head.rows)
@@ -117,10 +118,10 @@ class Generation:
             "max_output_length": job.max_output_length,
             "top_logits": job.top_logits,
             "dtype": storage.dtype,
-            "weights": storage.weights or storage.dtype,
-            "kv_dtype": "int8" if job.kv_int8 else storage.dtype,
+            "weights": job.spec.weights_name,
+            "kv_dtype": job.kv_format or storage.dtype,
             "parameter_count": job.spec.parameter_count,
-            "notes": job.checkpoint.config.notes,
+            "notes": job.notes,
             "_job": job,
         }
 
@@ -131,7 +132,7 @@ class Generation:
             ("a smaller batch", shapes.batch > 1 and weights < budget.bytes),
             ("shorter --max-input-length and --max-output-length", weights < budget.bytes),
             ("--dtype bfloat16", storage.dtype == "float32"),
-            ("--weights int8 or int4", storage.weights is None),
+            ("--weights fp8, int8 or int4", spec.weights_name == storage.dtype),
             (
                 "more devices with --tp auto",
                 self._target.platform != "cpu" and storage.shards < spec.shard_counts()[-1],

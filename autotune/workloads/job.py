@@ -13,7 +13,7 @@ from autotune.devices.target import Target
 from autotune.engine.shapes import Shapes
 from autotune.errors import AutotuneError, suggest, whole_number
 from autotune.families.config import make_spec
-from autotune.model.kernels import kernels_for
+from autotune.model.formats import KV_FORMATS
 from autotune.model.spec import ModelSpec
 from autotune.workloads.options import DEFAULT_LENGTH, Options
 
@@ -29,7 +29,7 @@ class Job:
     max_input_length: int
     max_output_length: int
     top_logits: int
-    kv_int8: bool
+    kv_format: str | None
     hardware: Hardware
     choose_tp: bool
     cache: bool
@@ -38,6 +38,23 @@ class Job:
     @property
     def context(self) -> int:
         return self.max_input_length + self.max_output_length
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        config = self.checkpoint.config
+        notes, stated = list(config.notes), config.quantization
+        if stated and self.spec.architecture != config.architecture:
+            notes.append(f"The checkpoint's quantized matrices are converted to {self.spec.weights_name} on loading.")
+        if stated and stated.activations:
+            notes.append(
+                f"The checkpoint asks for {stated.activations} activations; they stay in {self.spec.storage.dtype}."
+            )
+        if stated and stated.kv_format and stated.kv_format == self.kv_format:
+            notes.append(
+                f"The KV cache is {self.kv_format}, as the checkpoint asks, with a scale for each vector in place of "
+                f"its calibrated ones; --kv-dtype {self.spec.storage.dtype} keeps it whole."
+            )
+        return tuple(notes)
 
     def split(self, shards: int) -> "Job":
         return replace(self, spec=self.spec.split(shards), choose_tp=False)
@@ -52,8 +69,8 @@ class Job:
         return self.hardware.budget(target, self.spec.weight_bytes if resident else 0)
 
     def shapes(self, target: Target, batch: int, context: int | None = None) -> Shapes:
-        kernels = kernels_for(target.platform, self.spec.storage.shards)
-        return Shapes(self.spec, kernels, batch, context or self.context, self.top_logits, self.kv_int8)
+        kernels = self.spec.kernels(target.platform)
+        return Shapes(self.spec, kernels, batch, context or self.context, self.top_logits, self.kv_format)
 
 
 def _lengths(checkpoint: Checkpoint, options: Options, measures_input: bool) -> tuple[int, int]:
@@ -76,10 +93,20 @@ def _spec(checkpoint: Checkpoint, loaded: Model | None, hardware: Hardware, opti
         return make_spec(checkpoint.config, dtype, weights).split(1 if tp is None or tp == "auto" else tp)
     held = loaded._spec.storage
     shards = held.shards if tp is None or (tp == "auto" and hardware.is_local) else 1 if tp == "auto" else tp
-    spec = make_spec(checkpoint.config, dtype or held.dtype, weights or held.weights).split(shards)
+    dtype = dtype or held.dtype
+    held_as = dtype if loaded._spec.weights_name == held.dtype else loaded._spec.weights_name
+    spec = make_spec(checkpoint.config, dtype, weights or held_as).split(shards)
     if hardware.is_local and spec != loaded._spec:
         raise AutotuneError("dtype, weights and tp are fixed once a model is loaded; pass them to autotune.load.")
     return spec
+
+
+def _kv_format(checkpoint: Checkpoint, spec: ModelSpec, given: object) -> str | None:
+    if given is None:
+        return checkpoint.config.quantization.kv_format if checkpoint.config.quantization else None
+    if (name := str(given).lower()) not in (*KV_FORMATS, spec.storage.dtype):
+        raise AutotuneError(f"--kv-dtype {given} is not supported; use int8 or fp8, or {spec.storage.dtype}.")
+    return name if name in KV_FORMATS else None
 
 
 def make_job(
@@ -98,16 +125,13 @@ def make_job(
         checkpoint = model if isinstance(model, Checkpoint) else locate(model)
         checkpoint = checkpoint.current() if to_run else checkpoint
     spec = _spec(checkpoint, loaded, hardware, options)
-    kv_dtype = options.get("kv_dtype")
-    if kv_dtype is not None and str(kv_dtype).lower() not in ("int8", spec.storage.dtype):
-        raise AutotuneError(f"--kv-dtype {kv_dtype} is not supported; use int8, or leave it at {spec.storage.dtype}.")
     most_top = min(MAX_TOP_LOGITS, spec.architecture.vocabulary)
     return Job(
         checkpoint,
         spec,
         *_lengths(checkpoint, options, measures_input),
         top_logits=whole_number("--top-logits", options.get("top_logits", 0), 0, most_top),
-        kv_int8=str(kv_dtype).lower() == "int8",
+        kv_format=_kv_format(checkpoint, spec, options.get("kv_dtype")),
         hardware=hardware,
         choose_tp=options.get("tp") == "auto" and not (loaded and hardware.is_local),
         cache=options.get("cache", True),

@@ -33,9 +33,10 @@ class Options(TypedDict, total=False):
         Flag("shards", "Split the model over N devices, or the fewest that fit.", "N|auto"),
     ]
     weights: Annotated[
-        Literal["int8", "int4"] | None, Flag("text", "Quantize the layers' matrices while loading.", "int8|int4")
+        str | None,
+        Flag("text", "Quantize the layers' matrices while loading.  [default: as stored]", "fp8|int8|int4"),
     ]
-    kv_dtype: Annotated[Literal["int8"] | None, Flag("text", "Quantize the KV cache.", "int8")]
+    kv_dtype: Annotated[str | None, Flag("text", "Quantize the KV cache.  [default: the checkpoint's]", "fp8|int8")]
     top_logits: Annotated[int, Flag("count", "Also return each step's K largest logits.", "K")]
     memory: Annotated[
         Size | None, Flag("size", "The exact budget per device, such as 8GiB.  [default: detected]", "SIZE", True)

@@ -1,3 +1,4 @@
+import itertools
 import json
 import shutil
 from dataclasses import replace
@@ -12,18 +13,21 @@ import autotune
 from autotune import AutotuneError
 from autotune.checkpoints import export as exporting
 from autotune.checkpoints.chat import render_chat
-from autotune.checkpoints.quantize import quantize
+from autotune.checkpoints.lookups import rounded
+from autotune.model.formats import OWN_FORMATS
 from autotune.model.kernels import kernels_for
 from autotune.model.kernels.linear import linear
-from tests.support import DATA, FAMILY_JOB, PROMPTS, logits_of, python, write_checkpoint
+from tests.support import DATA, FAMILIES, FAMILY_JOB, PROMPTS, logits_of, python, write_checkpoint
 
 
 def bits(model):
     return [(leaf.dtype, leaf.shape, np.asarray(leaf).tobytes()) for leaf in jax.tree.leaves(model._weights)]
 
 
-@pytest.mark.parametrize("weights", [None, "int8", "int4"])
-@pytest.mark.parametrize("name", ["llama_biased", "phi3", "mixtral", "gpt_oss", "gemma3"])
+@pytest.mark.parametrize(
+    ("name", "weights"),
+    [*zip(FAMILIES, itertools.cycle([None, "int8", "int4", "fp8"])), ("gpt_oss", None), ("phi3", "int4")],
+)
 def test_an_export_loads_back_bit_for_bit_also_in_shards(name, weights, tmp_path, monkeypatch):
     monkeypatch.setattr(exporting, "SHARD_BYTES", 40_000)
     model = autotune.load(write_checkpoint(tmp_path / "in", name), dtype="bfloat16", weights=weights, tp=2)
@@ -37,13 +41,18 @@ def test_an_export_loads_back_bit_for_bit_also_in_shards(name, weights, tmp_path
         autotune.export(model, out)
 
 
-@pytest.mark.parametrize(("weights", "steps"), [("int8", 254), ("int4", 7.99)])
+@pytest.mark.parametrize(("weights", "steps"), [("int8", 254), ("int4", 7.99), ("fp8", 28)])
 def test_quantized_weights_are_within_a_step(weights, steps):
     rng, in_tiles = np.random.default_rng(0), replace(kernels_for("cpu"), expanded_weights=256)
     for columns in (2, 24, 32, 96):
         matrix = (rng.standard_normal((21, columns)) * 10.0 ** rng.integers(-4, 3, (21, 1))).astype("float32")
         matrix[0] = 0
-        params = dict(zip(("m.weight", "m.scales"), quantize(matrix, weights, "float32"), strict=True))
+        held, rows = rounded(lambda *at, m=matrix: m[at], OWN_FORMATS[weights], columns, "float32"), np.arange(21)
+        group = np.gcd(OWN_FORMATS[weights].sides[0].columns, columns)
+        params = {
+            "m.fp8" if weights == "fp8" else "m.weight": held["codes"](rows, slice(0, columns)),
+            "m.scales": held["scales"](rows, slice(0, columns, group)),
+        }
         restored = np.asarray(linear(params, "m", np.eye(columns, dtype="float32"), in_tiles)).T
         assert (np.abs(restored - matrix) <= 1.001 * np.abs(matrix).max(-1, keepdims=True) / steps).all()
 
@@ -54,6 +63,8 @@ def test_quantized_weights_are_within_a_step(weights, steps):
         ("gpt_oss", {"weights": "int8", "tp": 2}, 0.05),
         ("mistral", {"weights": "int4"}, 0.5),
         ("gemma2", {"kv_dtype": "int8"}, 0.02),
+        ("deepseek_v3", {"weights": "fp8", "kv_dtype": "fp8", "tp": 2}, 0.3),
+        ("nemotron_h", {"dtype": "bfloat16", "kv_dtype": "fp8"}, 0.1),
         ("qwen2", {"dtype": "bfloat16"}, 0.05),
         ("llama", {"dtype": "float16"}, 0.01),
     ],
@@ -146,13 +157,13 @@ NORM = "model.norm.weight"
         (lambda f: (f / "model.safetensors").unlink(), "no model.safetensors"),
         (edit_tensors(lambda t: t | {NORM: t[NORM][:5]}), rf"{NORM} has shape \[5\], not \[64\]"),
         (edit_tensors(lambda t: {k: v for k, v in t.items() if k != NORM}), f"{NORM} is missing"),
-        (edit_tensors(lambda t: t | {NORM: t[NORM].astype("int8")}), "stored as I8"),
+        (edit_tensors(lambda t: t | {NORM: t[NORM].astype("int8")}), "stored as int8"),
         (edit_tensors(lambda t: t | {"model.layers.2.input_layernorm.weight": t[NORM]}), "no place for"),
         (index("model-00002-of-00002.safetensors"), "missing shard"),
         (index("../elsewhere.safetensors"), "beside the index"),
         (
-            lambda f: write_checkpoint(f, quantization_config={"quant_method": "fp8"}),
-            "FP8, which can be sized but not run",
+            lambda f: write_checkpoint(f, quantization_config={"quant_method": "hqq"}),
+            "HQQ, which can be sized but not run",
         ),
     ],
 )

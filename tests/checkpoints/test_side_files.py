@@ -10,9 +10,11 @@ from safetensors.numpy import load_file, save_file
 import autotune
 from autotune import AutotuneError, AutotuneWarning
 from autotune.checkpoints.locate import locate
-from tests.support import CASE, CHECKPOINTS, DATA, copy_case, edit_json, logits_of, read_lines
+from autotune.families.config import make_spec
+from tests.support import CASE, CHECKPOINTS, DATA, copy_case, edit_json, logits_of, read_lines, write_checkpoint
 
 EXPECTED = json.loads((CHECKPOINTS / "expected.json").read_text())
+INT8 = {"group_0": {"targets": ["Linear"], "weights": {"num_bits": 8, "type": "int", "strategy": "channel"}}}
 HEAD, EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
 
 
@@ -72,28 +74,52 @@ def test_an_adapter_that_cannot_be_merged_is_refused_by_name(damage, said, tmp_p
 @pytest.mark.parametrize(
     ("file", "stated", "name"),
     [
-        ("hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}, "NVFP4"),
-        ("quantize_config.json", {"bits": 4, "group_size": 128}, "GPTQ"),
-        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "AWQ"),
-        ("config.json", {"compression_config": {"quant_method": "compressed-tensors"}}, "COMPRESSED-TENSORS"),
-        ("config.json", {"quantization_config": {"quant_algo": "FP8"}}, "FP8"),
-        ("config.json", {"quantization": {"bits": 4}}, "an unnamed format"),
-        ("config.json", {"quant_algo": "fp8"}, "FP8"),
+        ("hf_quant_config.json", {"producer": {"name": "modelopt"}, "quantization": {"quant_algo": "NVFP4"}}, "nvfp4"),
+        ("quantize_config.json", {"bits": 4, "group_size": 128}, "gptq"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMM"}, "awq"),
+        ("config.json", {"compression_config": {"quant_method": "compressed-tensors", "config_groups": INT8}}, "int8"),
+        ("config.json", {"quantization_config": {"quant_algo": "FP8"}}, "fp8"),
+        ("config.json", {"quant_algo": "fp8"}, "fp8"),
     ],
 )
 def test_a_format_is_recognised_wherever_it_is_stated(file, stated, name, tmp_path):
     edit_json((folder := copy_case("base", tmp_path)) / file, **stated)
+    (folder / "model.safetensors").unlink()
     for model in (folder, folder / "config.json"):
-        with pytest.raises(AutotuneError, match=f"quantized as {name}, "):
-            autotune.estimate(model, **CASE)
+        assert make_spec(locate(model).config).weights_name == name
+
+
+@pytest.mark.parametrize(
+    ("file", "stated", "name"),
+    [
+        ("hf_quant_config.json", {"quantization": {"quant_algo": "W4A8_AWQ"}}, "W4A8_AWQ"),
+        ("quantize_config.json", {"bits": 3}, "GPTQ with bits = 3"),
+        ("quant_config.json", {"w_bit": 4, "version": "GEMV"}, "AWQ with version = 'GEMV'"),
+        ("config.json", {"quantization": {"bits": 4}}, "an unnamed format"),
+    ],
+)
+def test_a_format_that_cannot_be_read_is_named(file, stated, name, tmp_path):
+    edit_json((folder := copy_case("base", tmp_path)) / file, **stated)
+    with pytest.raises(AutotuneError, match=f"quantized as {name}, "):
+        autotune.estimate(folder, **CASE)
     with pytest.raises(AutotuneError, match="sized but not run"):
         autotune.load(folder, dtype="float32")
+
+
+@pytest.mark.parametrize("stored", [True, False])
+def test_a_mistral3_that_is_silent_on_tying_has_a_head_unless_its_weights_have_none(stored, tmp_path):
+    folder = write_checkpoint(tmp_path, "mistral3", tie_word_embeddings=None)
+    tensors = load_file(folder / "model.safetensors")
+    save_file(
+        {name: each for name, each in tensors.items() if stored or HEAD not in name}, folder / "model.safetensors"
+    )
+    assert ("head" in autotune.load(folder)._weights.outer) == stored
 
 
 def test_a_format_that_only_the_tensors_show_is_recognised(tmp_path):
     folder = copy_case("base", tmp_path)
     save_file({"model.layers.0.mlp.up_proj.qweight": np.zeros(2, "int32")}, folder / "model.safetensors")
-    assert locate(folder).config.foreign_quantization == "AWQ or GPTQ"
+    assert locate(folder).config.foreign_quantization == "AWQ or GPTQ with no settings"
 
 
 @pytest.mark.parametrize("place", ["added_tokens_decoder", "added_tokens.json", "additional_special_tokens"])

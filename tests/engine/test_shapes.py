@@ -23,9 +23,14 @@ from autotune.model.kernels import kernels_for
 from autotune.model.kernels.linear import project
 from tests.support import family
 
-for name, weights, int8, platform in (("gpt_oss", "int4", False, "gpu"), ("gemma3", None, True, "cpu")):
+for name, weights, kv, platform in (
+    ("gpt_oss", "int4", None, "gpu"),
+    ("gemma3", None, "int8", "cpu"),
+    ("glm_moe_dsa", "fp8", "fp8", "gpu"),
+    ("qwen3_next", None, None, "cpu"),
+):
     spec = make_spec(read_config(family(name)["config"], name), None, weights)
-    for stage in stages_of(Shapes(spec, kernels_for(platform), 3, 36, 5, int8)).distinct:
+    for stage in stages_of(Shapes(spec, spec.kernels(platform), 3, 36, 5, kv)).distinct:
         stage.lower(jax.devices())
 try:
     project(jax.numpy.ones((2, 3)), jax.numpy.ones((4, 5)), kernels_for("cpu"))

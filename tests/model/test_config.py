@@ -49,7 +49,7 @@ def test_sliding_layers_hold_only_their_window():
 @pytest.mark.parametrize(
     ("change", "said"),
     [
-        ({"model_type": "lfm2"}, "'lfm2', which is not supported; the known ones are gemma2, "),
+        ({"model_type": "olmo4"}, r"'olmo4', which is not supported; the nearest family is olmo\d.*autotune\.tune"),
         ({"model_type": ["llama"]}, "not supported"),
         ({"architectures": ["LlamaForSequenceClassification"]}, "generate text"),
         ({"num_hidden_layers": 10**6}, "num_hidden_layers must be a whole number from 1 to 1024"),
@@ -59,7 +59,7 @@ def test_sliding_layers_hold_only_their_window():
         ({"vocab_size": 10**12}, "vocab_size"),
         ({"num_key_value_heads": 3}, "must divide"),
         ({"head_dim": 7}, "do not pair up"),
-        ({"hidden_act": "relu2"}, "hidden_act"),
+        ({"hidden_act": "xielu"}, "hidden_act"),
         ({"rms_norm_eps": -1}, "rms_norm_eps"),
         ({"tie_word_embeddings": "no"}, "true or false"),
         ({"rope_scaling": {"type": "dynamic", "factor": 2}}, "'dynamic' is not supported"),
@@ -79,8 +79,8 @@ def test_a_config_that_cannot_be_computed_faithfully_is_refused(change, said):
         read_config(family("llama")["config"] | change, "config.json")
 
 
-@pytest.mark.parametrize("method", ["awq", "gptq", "fp8", "mxfp4"])
-def test_foreign_quantization_is_sized_only_as_the_user_says(method):
+@pytest.mark.parametrize("method", ["bitsandbytes", "hqq"])
+def test_a_format_that_cannot_be_read_is_sized_only_as_the_user_says(method):
     config = read_config(family("llama")["config"] | {"quantization_config": {"quant_method": method}}, "x")
     with pytest.raises(AutotuneError, match=method.upper()):
         make_spec(config)

@@ -42,15 +42,32 @@ def test_the_forward_pass_with_no_state_gives_the_same(name, tmp_path):
     np.testing.assert_allclose(logits[-len(expected) :], expected, rtol=0, atol=1e-4)
 
 
+SPLIT = [
+    "llama_biased",
+    "gemma3",
+    "phi3",
+    "mixtral",
+    "gpt_oss",
+    "gpt2",
+    "gemma4_moe",
+    "lfm2",
+    "qwen3_next",
+    "nemotron_h",
+]
+
+
 @pytest.mark.parametrize(
-    ("name", "tp"), [("llama_biased", 2), ("gemma3", 2), ("phi3", 2), ("mixtral", 2), ("gpt_oss", 2), ("qwen2", 4)]
+    ("name", "tp"), [*((name, 2) for name in SPLIT), ("qwen2", 4), ("minimax_m2", 4), ("deepseek_v32", 4)]
 )
 def test_a_split_model_gives_the_same(name, tp, tmp_path):
-    """Qwen2's has fewer KV heads than devices."""
+    """Qwen2's and MiniMax's have fewer KV heads than devices."""
     assert_matches_transformers(name, tmp_path, tp=tp)
 
 
-@pytest.mark.parametrize(("name", "platform"), [("gemma2", "gpu"), ("gpt_oss", "gpu"), ("qwen3_moe", "tpu")])
+@pytest.mark.parametrize(
+    ("name", "platform"),
+    [("gemma2", "gpu"), ("gpt_oss", "gpu"), ("qwen3_moe", "tpu"), ("glm_moe_dsa", "gpu"), ("qwen3_5", "gpu")],
+)
 def test_the_kernels_of_an_accelerator_give_the_same(name, platform, tmp_path, monkeypatch):
     """Only the compiler is the CPU's. Lazy pages can be filled with NaN, and logits come two rows at a time."""
     monkeypatch.setattr(kernels, "_CPU", replace(kernels.kernels_for(platform), lazy_pages=True, logit_rows=2))
@@ -66,6 +83,12 @@ def test_a_gpus_kernels_read_quantized_weights_and_pages_as_the_cpus_do(tmp_path
     on_the_cpu = logits()
     monkeypatch.setattr(kernels, "_CPU", replace(kernels.kernels_for("gpu"), lazy_pages=True, expanded_weights=3000))
     np.testing.assert_allclose(logits(), on_the_cpu, rtol=0, atol=0.02)
+
+
+def test_an_fp8_cache_gives_nearly_the_same(tmp_path, name="gemma2"):
+    results = autotune.generate(write_checkpoint(tmp_path, name), PROMPTS, **FAMILY_JOB, kv_dtype="fp8")
+    first, expected = np.stack([logits_of(each)[0] for each in results]), np.load(DATA / "families" / f"{name}.npy")
+    assert 0 < np.median(np.abs(first - expected[:, 0])) < 0.05
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -208,7 +208,7 @@ def test_every_part_of_the_key_matters(tiny, monkeypatch):
     for change in ({"norm": norm}, {"layers": (replace(layer, norm=norm),)}, {"logit_cap": 2}, {"vocabulary": 9}):
         specs.append(replace(spec, architecture=replace(spec.architecture, **change)))
     digests = [digest(), *(digest(spec=each) for each in specs), digest(kernels=replace(shapes.kernels, span_pages=9))]
-    digests += [digest(**change) for change in ({"batch": 3}, {"context": 3}, {"top_logits": 3}, {"kv_int8": True})]
+    digests += [digest(**change) for change in ({"batch": 3}, {"context": 3}, {"top_logits": 3}, {"kv_format": "fp8"})]
     digests += [digest(replace(cpu, **change)) for change in ({"kind": "x"}, {"count": 2}, {"ids": (1,)}, {"limit": 1})]
     for setting in (jax.enable_x64(True), jax.default_matmul_precision("highest"), jax.default_prng_impl("rbg")):
         with setting:

@@ -26,6 +26,10 @@ class Kernels:
     """Each turn of prefill's attention loop reads this many."""
     expanded_weights: int
     """How many of a quantized matrix's weights are floats at once. They should stay in the processor's cache."""
+    chunk_tokens: int = 64
+    """Recurrent layers prefill this many tokens of a sequence at once."""
+    state_bytes: int
+    """Decoding updates about this much recurrent state at once."""
     fused_reads: bool = False
     """Decoding multiplies and sums in place of matrix products, so that pages are read where they lie."""
     cpu_products: bool = False
@@ -50,6 +54,7 @@ _CPU = Kernels(
     spans_per_row=1,
     prefill_pages=16,
     expanded_weights=2**21,
+    state_bytes=2**22,
     cpu_products=True,
     state_as_bits=True,
     lazy_pages=True,
@@ -65,6 +70,7 @@ _GPU = Kernels(
     spans_per_row=2,
     prefill_pages=32,
     expanded_weights=2**23,
+    state_bytes=2**26,
     fused_reads=True,
     # Triton's matrix products rely on autotuning, which is off. cuBLAS picks its kernels without it.
     compiler_options=(("xla_gpu_enable_triton_gemm", False),),

@@ -1,14 +1,16 @@
 """Matrices, plain or quantized, and the sum over devices."""
 
+import itertools
 import math
 from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float, Shaped
+from jaxtyping import Array, Float, Int
 
 from autotune.model.batch import Arrays
 from autotune.model.kernels import Kernels
+from autotune.model.kernels.dequantize import dequantize
 
 AXIS = "tp"
 # With more, transposing the tokens costs more than repacking a matrix.
@@ -33,30 +35,60 @@ def project(
     return product("ti,oi->to", x, matrix, jnp.float32).astype(dtype or x.dtype)
 
 
-def dequantize(
-    codes: Shaped[Array, "outputs _stored_inputs"], scales: Float[Array, "outputs groups"]
-) -> Float[Array, "outputs inputs"]:
-    if codes.dtype == jnp.uint8:
-        codes = ((codes[..., None] >> jnp.array([[[0, 4]]], jnp.uint8)) & 15).astype(jnp.int8) - 8
-    groups = codes.reshape(*scales.shape, -1).astype(scales.dtype) * scales[..., None]
-    return groups.reshape(len(groups), -1)
+def _matrix(params: Arrays, name: str) -> Arrays:
+    """Its arrays, by what they hold."""
+    if name in params:
+        return {"weight": params[name]}
+    own = {key.removeprefix(f"{name}."): array for key, array in params.items() if key.startswith(f"{name}.")}
+    return {content: array for content, array in own.items() if content != "bias"}
 
 
-def _rows(stored: Array, expert: Array | None, start: Array | int, count: int) -> Array:
-    if expert is None:
-        return lax.dynamic_slice_in_dim(stored, start, count)
-    return lax.dynamic_slice(stored, (expert, jnp.int32(start), jnp.int32(0)), (1, count, stored.shape[2]))[0]
+def _outputs(matrix: Arrays) -> int:
+    return max(array.shape[-2] for array in matrix.values())
 
 
-def _project_quantized(x: Array, codes: Array, scales: Array, expert: Array | None, kernels: Kernels) -> Array:
-    """A tile of rows at a time, so that the whole matrix never exists as floats."""
+def _values(rows: Arrays, dtype: Any) -> Array:
+    return rows["weight"] if len(rows) == 1 else dequantize(jnp, rows).astype(dtype)
+
+
+def _tile(matrix: Arrays, expert: Array | None, start: Array | int, count: int, dtype: Any) -> Array:
+    def rows(stored: Array) -> Array:
+        if (height := _outputs(matrix) // stored.shape[-2]) > 1:
+            blocks = (start + jnp.arange(count, dtype=jnp.int32)) // height
+            return stored.at[blocks if expert is None else (expert, blocks)].get(mode="promise_in_bounds")
+        if expert is None:
+            return lax.dynamic_slice_in_dim(stored, start, count)
+        return lax.dynamic_slice(stored, (expert, jnp.int32(start), jnp.int32(0)), (1, count, stored.shape[2]))[0]
+
+    return _values({content: rows(stored) for content, stored in matrix.items()}, dtype)
+
+
+def as_floats(params: Arrays, name: str, dtype: Any) -> Float[Array, "outputs inputs"]:
+    """A whole matrix. It should be a small one."""
+    matrix = _matrix(params, name)
+    return _tile(matrix, None, 0, _outputs(matrix), dtype)
+
+
+def look_up(params: Arrays, name: str, rows: Int[Array, " tokens"], dtype: Any) -> Float[Array, "tokens columns"]:
+    """A row that this device does not hold is zero."""
+    matrix = _matrix(params, name)
+    blocks = {content: rows // (_outputs(matrix) // len(stored)) for content, stored in matrix.items()}
+    found = {
+        content: stored.at[blocks[content]].get(mode="fill", fill_value=0, wrap_negative_indices=False)
+        for content, stored in matrix.items()
+    }
+    return _values(found, dtype)
+
+
+def _multiply(x: Array, matrix: Arrays, expert: Array | None, kernels: Kernels, dtype: Any) -> Array:
+    """A quantized one a tile of rows at a time, so that the whole matrix never exists as floats."""
     tokens, inputs = x.shape
-    outputs = codes.shape[-2]
-    tiles = math.ceil(outputs * inputs / kernels.expanded_weights)
+    outputs = _outputs(matrix)
+    tiles = 1 if len(matrix) == 1 else math.ceil(outputs * inputs / kernels.expanded_weights)
     rows = min(outputs, 8 * math.ceil(outputs / tiles / 8))
 
     def tile(start: Array | int) -> Array:
-        return project(x, dequantize(_rows(codes, expert, start, rows), _rows(scales, expert, start, rows)), kernels)
+        return project(x, _tile(matrix, expert, start, rows, x.dtype), kernels, dtype)
 
     def add_tile(number: Array, y: Array) -> Array:
         start = jnp.minimum(number * rows, outputs - rows)
@@ -64,7 +96,7 @@ def _project_quantized(x: Array, codes: Array, scales: Array, expert: Array | No
 
     if rows == outputs:
         return tile(0)
-    return lax.fori_loop(0, math.ceil(outputs / rows), add_tile, jnp.zeros((tokens, outputs), x.dtype))
+    return lax.fori_loop(0, math.ceil(outputs / rows), add_tile, jnp.zeros((tokens, outputs), dtype or x.dtype))
 
 
 def linear(
@@ -74,21 +106,29 @@ def linear(
     kernels: Kernels,
     split_inputs: bool = False,
     expert: Array | None = None,
+    runs: int = 1,
+    dtype: Any = None,
 ) -> Float[Array, "tokens outputs"]:
-    """With `split_inputs`, each device holds some of the inputs, and the result is its term of their sum."""
-    weight, scales, bias = (params.get(f"{name}.{part}") for part in ("weight", "scales", "bias"))
-    assert weight is not None
-    if scales is not None:
-        y = _project_quantized(x, weight, scales, expert, kernels)
+    """With `split_inputs`, each device holds some of the inputs, and the result is its term of their sum.
+
+    `runs` is this device's number of a fused matrix's runs.
+    """
+    if matrix := _matrix(params, name):
+        y = _multiply(x, matrix, expert, kernels, dtype)
     else:
-        y = project(x, weight if expert is None else _rows(weight, expert, 0, weight.shape[1]), kernels)
-    if bias is None:
+        pieces = itertools.takewhile(bool, (_matrix(params, f"{name}/{number}") for number in itertools.count()))
+        results = [_multiply(x, piece, expert, kernels, dtype).reshape(len(x), runs, -1) for piece in pieces]
+        y = jnp.concatenate(results, axis=2).reshape(len(x), -1)
+    if (bias := params.get(f"{name}.bias")) is None:
         return y
     if expert is not None:
         bias = bias[expert]
-    if split_inputs and kernels.shards > 1:
-        bias = jnp.where(lax.axis_index(AXIS) == 0, bias, 0)
-    return y + bias[None]
+    return y + (once(bias, kernels) if split_inputs else bias)[None]
+
+
+def once(x: Array, kernels: Kernels) -> Array:
+    """This device's term of a value that all devices hold."""
+    return x if kernels.shards == 1 else jnp.where(lax.axis_index(AXIS) == 0, x, 0)
 
 
 def all_reduce(x: Array, kernels: Kernels) -> Array:

@@ -8,16 +8,30 @@ from jax import lax
 from jaxtyping import Array, Float
 
 from autotune.model.batch import Batch
+from autotune.model.kernels.linear import AXIS
 from autotune.model.parts.attention import Rope
+from autotune.model.parts.norm import Norm
 
 
-def rms_norm(
-    x: Float[Array, "*rows channels"], gain: Float[Array, " channels"], epsilon: float, offset: float
+def normalize(
+    norm: Norm,
+    x: Float[Array, "*rows channels"],
+    gain: Array | None = None,
+    bias: Array | None = None,
+    over_devices: bool = False,
 ) -> Float[Array, "*rows channels"]:
+    """With `over_devices`, each device holds a like share of the channels."""
     y = x.astype(jnp.float32)
-    y *= lax.rsqrt((y * y).mean(-1, keepdims=True) + epsilon)
-    gain = gain.astype(jnp.float32)
-    return (y * jnp.broadcast_to(gain + offset if offset else gain, y.shape)).astype(x.dtype)
+    if norm.centered:
+        y -= y.mean(-1, keepdims=True)
+    squares = (y * y).mean(-1, keepdims=True)
+    y *= lax.rsqrt((lax.pmean(squares, AXIS) if over_devices else squares) + norm.epsilon)
+    if gain is not None:
+        gain = gain.astype(jnp.float32)
+        y *= jnp.broadcast_to(gain + norm.offset if norm.offset else gain, y.shape)
+    if bias is not None:
+        y += jnp.broadcast_to(bias.astype(jnp.float32), y.shape)
+    return y.astype(x.dtype)
 
 
 def rotate(
@@ -30,4 +44,6 @@ def rotate(
     cos, sin = jnp.cos(angles) * rope.scale, jnp.sin(angles) * rope.scale
     half = len(rope.frequencies)
     first, second, rest = jnp.split(x.astype(jnp.float32), [half, 2 * half], axis=-1)
+    if rope.neighbours:  # They come out in halves all the same, which changes no product of a query and a key.
+        first, second = (x[..., start : 2 * half : 2].astype(jnp.float32) for start in (0, 1))
     return jnp.concatenate([first * cos - second * sin, second * cos + first * sin, rest], axis=-1).astype(x.dtype)

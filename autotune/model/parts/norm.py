@@ -1,10 +1,14 @@
-"""RMS normalization."""
+"""RMS and layer normalization."""
 
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from autotune.model.params import Params, bias_of, whole
+
 if TYPE_CHECKING:
     from jax import Array
+
+    from autotune.model.batch import Arrays
 
 
 @dataclass(frozen=True)
@@ -12,8 +16,14 @@ class Norm:
     epsilon: float
     offset: float = 0.0
     """Added to the stored gain."""
+    centered: bool = False
+    """A layer norm, which takes the mean away and adds a bias."""
 
-    def apply(self, gain: "Array", x: "Array") -> "Array":
-        from autotune.model.kernels.pointwise import rms_norm
+    def params(self, name: str, dtype: str, **size: int) -> Params:
+        gain = whole(name, dtype, **size)
+        return {name: gain} | ({f"{name}.bias": bias_of(gain)} if self.centered else {})
 
-        return rms_norm(x, gain, self.epsilon, self.offset)
+    def apply(self, params: "Arrays", name: str, x: "Array") -> "Array":
+        from autotune.model.kernels.pointwise import normalize
+
+        return normalize(self, x, params[name], params.get(f"{name}.bias"))

@@ -1,0 +1,68 @@
+"""Latent attention on the compressed cache. The matrix that would expand it is applied to queries and results."""
+
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Float
+
+from autotune.model.batch import SELECTION, Arrays, Batch
+from autotune.model.kernels import Kernels, dealt, kv_cache, softmax
+from autotune.model.kernels.linear import AXIS, as_floats, linear, product
+from autotune.model.kernels.pointwise import rotate
+from autotune.model.kernels.sparse_index import select
+from autotune.model.parts.latent import LATENT_NORM, LatentAttention
+
+
+def _own_heads(partial: softmax.Softmax) -> softmax.Softmax:
+    """From all heads over this device's tokens, to this device's heads over all tokens."""
+    peak = lax.pmax(partial.peak, AXIS)
+    decay = jnp.exp(partial.peak - peak)
+    terms = partial.mass * decay, partial.values * decay[..., None]
+    return softmax.Softmax(peak, *(lax.psum_scatter(term, AXIS, scatter_dimension=2, tiled=True) for term in terms))
+
+
+def _attend(
+    part: LatentAttention, rule: softmax.Rule, queries: softmax.Queries, state: Arrays, batch: Batch, kernels: Kernels
+) -> softmax.Softmax:
+    def read(pages: Array) -> tuple[kv_cache.Vectors, kv_cache.Vectors]:
+        """A masked value is only multiplied by zero, so a NaN is left to the key."""
+        keys = kv_cache.read(state, "latents", pages, queries)
+        values = keys.data[..., : part.rank], keys.scales
+        return keys, kv_cache.Vectors(*(each if each is None else jnp.nan_to_num(each) for each in values))  # type: ignore[arg-type]
+
+    pages = softmax.Pages(read, dealt.held_offsets(kernels), part.rank)
+    if kernels.shards == 1:
+        return softmax.attend_to_pages(rule, queries, pages, batch, kernels)
+    all_heads = lax.all_gather(queries, AXIS, axis=2, tiled=True)
+    return _own_heads(softmax.attend_to_pages(rule, all_heads, pages, batch, kernels))
+
+
+def latent_attention(
+    part: LatentAttention,
+    params: Arrays,
+    x: Float[Array, "tokens hidden"],
+    batch: Batch,
+    state: Arrays | None,
+    kernels: Kernels,
+) -> tuple[Float[Array, "tokens hidden"], Arrays]:
+    tokens, heads = len(x), part.heads // kernels.shards
+    low = LATENT_NORM.apply(params, "query_norm", linear(params, "query_down", x, kernels)) if part.query_rank else x
+    plain, turning = jnp.split(linear(params, "query", low, kernels).reshape(tokens, heads, -1), [part.plain_size], -1)
+    latents, key = jnp.split(linear(params, "kv_down", x, kernels), [part.rank], axis=-1)
+    turned = rotate(part.rope, jnp.concatenate([turning, key[:, None]], axis=1)[:, None], batch)[:, 0]
+    latents = jnp.concatenate([LATENT_NORM.apply(params, "kv_norm", latents), turned[:, -1]], axis=-1)
+    up = as_floats(params, "kv_up", x.dtype).reshape(heads, -1, part.rank)
+    to_keys, to_values = jnp.split(up, [part.plain_size], axis=1)
+    absorbed = product("thc,hcr->thr", plain, to_keys, jnp.float32).astype(x.dtype)
+    queries = jnp.concatenate([absorbed, turned[:, :-1]], axis=-1)[:, None]
+
+    updated = select(part.index, params, x, low, batch, state, kernels) if part.index else {}
+    rule = softmax.Rule(part.scale, selection=updated.get(SELECTION, batch.selection) if part.selects else None)
+    if state is None:
+        attended = softmax.attend_to_sequence(rule, queries, latents[:, None], latents[:, None, : part.rank], batch)
+    else:
+        updated |= dealt.write(state, "latents", batch, latents, kernels)
+        attended = _attend(part, rule, queries, updated, batch, kernels)
+    values = product("thr,hcr->thc", attended.result(x.dtype)[:, 0], to_values, jnp.float32).astype(x.dtype)
+    if rule.selection is not None:
+        values = jnp.where(rule.selection.any(1)[:, None, None], values, jnp.nan)
+    return linear(params, "out", values.reshape(tokens, -1), kernels, split_inputs=True), updated
