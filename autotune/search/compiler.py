@@ -1,5 +1,6 @@
 """Compiling programs in this process, for devices that are real or only described."""
 
+import os
 import re
 import tempfile
 import time
@@ -21,7 +22,7 @@ if TYPE_CHECKING:
 
 # The TPU compiler names the memory that is short. On a real GPU, autotuning can run out of it.
 _TOO_LARGE = re.compile(r" (hbm|vmem|smem)\b|would exceed memory|out of memory while trying to allocate", re.IGNORECASE)
-_AT_ONCE = 8
+_AT_ONCE = min(8, os.cpu_count() or 1)
 _CUB_MODE, _CUB_FALLBACK = "xla_gpu_deviceless_cub_mode", "DEVICELESS_CUB_WITH_FALLBACK"
 
 
@@ -44,11 +45,13 @@ def is_refusal(message: str) -> bool:
     return "RESOURCE_EXHAUSTED" in message and bool(_TOO_LARGE.search(message))
 
 
-def _options(program: Compilable, platform: str, described: bool) -> dict[str, Any]:
+def _options(program: Compilable, platform: str, described: bool, kernel_cache: str) -> dict[str, Any]:
     # Autotuning runs kernels on buffers of the real size, inside the compile.
     options: dict[str, Any] = {"xla_gpu_autotune_level": 0} if platform == "gpu" else {}
     if platform == "gpu" and described:
         options[_CUB_MODE] = "DEVICELESS_CUB_NO_FALLBACK"
+        # Making kernels comes after the plan and takes most of the time, and few of them depend on the size.
+        options["xla_gpu_kernel_cache_file"] = kernel_cache
         if jaxlib_version() < (0, 12):
             # These ask the card about CUB's sort after the plan is made. With this the executable cannot run a sort.
             options["xla_gpu_mock_custom_calls"] = True
@@ -89,7 +92,11 @@ def _without_cub(outcome: Outcome) -> Outcome:
 
 
 def compile_programs(
-    programs: Sequence[Compilable], devices: "Sequence[jax.Device]", with_buffers: bool = False, described: bool = False
+    programs: Sequence[Compilable],
+    devices: "Sequence[jax.Device]",
+    with_buffers: bool = False,
+    described: bool = False,
+    kernel_cache: str = "",
 ) -> list[Outcome]:
     """Compile side by side. Lowering stays in the caller's thread, where JAX's context managers apply."""
     pool = ThreadPoolExecutor(_AT_ONCE)
@@ -98,7 +105,12 @@ def compile_programs(
             platform = devices[0].platform
             jobs = [
                 pool.submit(
-                    _compile, each.lower(devices), each, platform, _options(each, platform, described), with_buffers
+                    _compile,
+                    each.lower(devices),
+                    each,
+                    platform,
+                    _options(each, platform, described, kernel_cache),
+                    with_buffers,
                 )
                 for each in programs
             ]

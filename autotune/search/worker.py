@@ -52,6 +52,7 @@ class Worker:
     def __init__(self, target: Target) -> None:
         self._target = target
         self._log = tempfile.TemporaryFile()  # noqa: SIM115 - closed with the process
+        self._folder = tempfile.TemporaryDirectory(prefix="autotune-")
         verbose = logging.getLogger("autotune").level == logging.DEBUG
         self._process = subprocess.Popen(
             python_command(__name__),
@@ -64,7 +65,7 @@ class Worker:
     def compile(self, programs: Sequence[Compilable], with_buffers: bool) -> list[Outcome]:
         assert self._process.stdin and self._process.stdout
         try:
-            pickle.dump((self._target, programs, with_buffers), self._process.stdin)
+            pickle.dump((self._target, programs, with_buffers, f"{self._folder.name}/kernels"), self._process.stdin)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -83,9 +84,12 @@ class Worker:
         with contextlib.suppress(OSError):
             self._process.communicate()
         self._log.close()
+        self._folder.cleanup()
 
 
-def _answer(target: Target, programs: Sequence[Compilable], with_buffers: bool) -> list[Outcome] | str:
+def _answer(
+    target: Target, programs: Sequence[Compilable], with_buffers: bool, kernel_cache: str
+) -> list[Outcome] | str:
     from jax.experimental.topologies import get_topology_desc
 
     try:
@@ -97,7 +101,7 @@ def _answer(target: Target, programs: Sequence[Compilable], with_buffers: bool) 
             "check that its plugin has jaxlib's version. --verbose shows more."
         )
     try:
-        outcomes = compile_programs(programs, devices, with_buffers, described=True)
+        outcomes = compile_programs(programs, devices, with_buffers, described=True, kernel_cache=kernel_cache)
         return [replace(outcome, executable=None) for outcome in outcomes]
     except Exception as error:
         traceback.print_exc()

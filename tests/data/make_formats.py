@@ -77,8 +77,10 @@ def gptq(bits, group, reordered, folder):
 
 def compressed(preset, changes, folder):
     from compressed_tensors import ModelCompressor, quantization
+    from compressed_tensors.compressors.nvfp4 import base, helpers
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
+    base.unpack_fp4_from_uint8 = functools.partial(helpers.unpack_fp4_from_uint8, dtype=torch.float32)  # Not bfloat16.
     model, scheme = load(folder), quantization.preset_name_to_scheme(preset, ["Linear"])
     scheme.weights = args = quantization.QuantizationArgs(**scheme.weights.model_dump(exclude={"zp_dtype"}) | changes)
     config = quantization.QuantizationConfig(config_groups={"0": scheme}, ignore=["lm_head", r"re:.*layers\.0\."])
