@@ -9,9 +9,9 @@ from benchmarks.common import GIB, autotune, ceiling, report
 ON_ONE_H100 = ("llama-3.2-1b", "llama-3.1-8b", "qwen3-30b-a3b")
 
 
-def estimate(*arguments: object) -> dict[str, Any]:
+def estimate(*arguments: object, env: dict[str, Any] | None = None) -> dict[str, Any]:
     with tempfile.TemporaryDirectory() as folder:
-        cold, warm = (autotune("estimate", *arguments, cache=folder, watch=True) for _ in range(2))
+        cold, warm = (autotune("estimate", *arguments, cache=folder, env=env, watch=True) for _ in range(2))
     return {
         "batch_size": cold.result["batch_size"],
         "of_ceiling": cold.result["batch_size"] / ceiling(cold.result),
@@ -27,8 +27,11 @@ def main() -> None:
     figures["llama-3-70b on 4 h100"] = estimate("llama-3-70b", "--device", "h100", "--tp", 4)
     if has_compiler("tpu"):
         figures["llama-3-70b on 4 tpu-v5p"] = estimate("llama-3-70b", "--device", "tpu-v5p", "--tp", 4)
-    experts, small = (figures[f"{name} on h100"]["seconds"] for name in ("qwen3-30b-a3b", "llama-3.2-1b"))
-    report(figures | {"qwen3-30b-a3b over llama-3.2-1b": experts / small})
+    most = {"XLA_CLIENT_MEM_FRACTION": 0.95}
+    figures["deepseek-v3 on 8 h200"] = estimate("deepseek-v3", "--device", "h200", "--tp", 8, env=most)
+    seconds = {name.partition(" ")[0]: each["seconds"] for name, each in figures.items()}
+    pairs = [("qwen3-30b-a3b", "llama-3.2-1b"), ("deepseek-v3", "llama-3.1-8b")]
+    report(figures | {f"{large} over {small}": seconds[large] / seconds[small] for large, small in pairs})
 
 
 if __name__ == "__main__":

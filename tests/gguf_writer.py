@@ -8,7 +8,8 @@ import numpy as np
 from safetensors.numpy import load_file
 
 
-def write_gguf(folder, path, pre="smollm", extra=lambda writer: None, tensors=True, **options):
+def write_gguf(folder, path, pre="smollm", extra=lambda writer: None, tensors=True, encode=None, **options):
+    """`encode` makes what is stored of a tensor, and its kind."""
     config, tokenizer, settings = (
         json.loads((folder / f"{n}.json").read_text()) for n in ("config", "tokenizer", "tokenizer_config")
     )
@@ -43,7 +44,8 @@ def write_gguf(folder, path, pre="smollm", extra=lambda writer: None, tensors=Tr
         )
         if heads and kind == "llama":
             tensor = tensor.reshape(heads, 2, -1, *tensor.shape[1:]).swapaxes(1, 2).reshape(tensor.shape)
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), tensor.astype(np.float32))
+        stored, stored_as = encode(name, tensor) if encode else (tensor.astype(np.float32), None)
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight", ".bias")), stored, raw_dtype=stored_as)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -141,13 +141,13 @@ def read_config(document: Mapping[str, Any], where: str) -> ModelConfig:
 
     family = FAMILIES[config.get("model_type")]
     complete = config.with_aliases(**family.aliases).with_defaults(**family.defaults)
-    dtype, stop = config.get("dtype") or config.get("torch_dtype"), config.counts("eos_token_id")
+    dtype = config.get("dtype") or config.get("torch_dtype") or family.defaults.get("dtype")
     found = ModelConfig(
         family,
         family.translate(complete),
         _context(complete),
         dtype and str(dtype),
-        stop,
+        config.counts("eos_token_id"),
         None,
         None,
         tuple(notes),

@@ -11,6 +11,7 @@ from autotune.model.parts.attention import Attention
 from autotune.model.parts.norm import Norm
 
 DEFAULTS = {
+    "dtype": "float32",  # Its configs name none, and this is what its weights have.
     "vocab_size": 50257,
     "hidden_size": 768,
     "num_hidden_layers": 12,

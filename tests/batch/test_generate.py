@@ -51,6 +51,15 @@ def test_smollm_gives_the_reference_tokens():
     assert [(each.token_ids, each.text) for each in results] == [(case["token_ids"], case["text"]) for case in CASES]
 
 
+def test_gpt2_gives_the_greedy_text_of_transformers():
+    expected = {
+        "The capital of France is": " the capital of the French Republic, and the capital of the French Republic",
+        "def fibonacci(n):\n": "\nreturn n\n\ndef fibonacci(n):\n\n",
+    }
+    results = autotune.generate("gpt2", list(expected), max_input_length=16, max_output_length=14, batch_size=2)
+    assert [each.text for each in results] == list(expected.values())
+
+
 def test_prompts_are_tokenized_as_transformers_does():
     tokenizer = locate(SMOLLM).tokenizer()
     for case in CASES:

@@ -1,12 +1,16 @@
+import functools
 import json
 import shutil
 import subprocess
+import zlib
 from pathlib import Path
 
+import gguf
 import jax
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
+from safetensors.numpy import save_file
 
 import autotune
 from autotune import AutotuneError
@@ -14,7 +18,17 @@ from autotune.checkpoints.gguf_tokenizer import gguf_tokenizer
 from autotune.checkpoints.locate import locate
 from autotune.families.settings import Settings
 from tests.gguf_writer import write_gguf
-from tests.support import DATA, SMOLLM, SMOLLM_JOB, write_checkpoint
+from tests.support import (
+    DATA,
+    FAMILY_JOB,
+    PROMPTS,
+    SMOLLM,
+    SMOLLM_JOB,
+    family,
+    logits_of,
+    random_tensors,
+    write_checkpoint,
+)
 
 CASES = json.loads((DATA / "smollm2-135m-greedy.json").read_text(encoding="utf-8"))["cases"]
 REQUESTS = [case["request"] | {"max_output_length": 24} for case in CASES]
@@ -55,6 +69,41 @@ def test_a_gguf_in_parts_is_the_same_model_as_its_safetensors(name, tmp_path):
     second.unlink()
     with pytest.raises(AutotuneError, match="Part 2 of 2"):
         locate(first)
+
+
+def random_blocks(kind, name, shape):
+    """Any bytes are a block, so long as its float16 scales are moderate."""
+    size, length = gguf.GGML_QUANT_SIZES[kind]
+    rng = np.random.default_rng(zlib.crc32(name.encode()))
+    blocks = rng.integers(256, size=(shape[0], shape[1] // size, length), dtype=np.uint8)
+    for start in {"Q4_K": (0, 2), "Q5_K": (0, 2), "Q6_K": (208,)}.get(kind.name, (0,)):
+        scales = rng.uniform(0.5, 1, (*blocks.shape[:2], 1)) * (1e-3 if size == 32 else 5e-5)
+        blocks[..., start : start + 2] = scales.astype(np.float16).view(np.uint8)
+    return blocks.reshape(shape[0], -1)
+
+
+@pytest.mark.parametrize(("kinds", "tp"), [("Q8_0", 1), ("Q4_0 Q5_0", 1), ("Q4_K Q5_K Q6_K", 1), ("Q4_K Q6_K", 2)])
+def test_blocks_stay_near_their_size_and_decode_as_ggufs_own_library_does(kinds, tp, tmp_path):
+    kinds = [gguf.GGMLQuantizationType[name] for name in kinds.split()]
+
+    def encode(decoded, name, tensor):
+        kind = kinds[zlib.crc32(name.encode()) % len(kinds)]
+        blocks = random_blocks(kind, name, tensor.shape) if tensor.ndim == 2 else None
+        if blocks is None or decoded:
+            return tensor if blocks is None else gguf.dequantize(blocks, kind), None
+        return blocks, kind
+
+    def logits(model):
+        run = autotune.generate(model, PROMPTS[3:], **FAMILY_JOB | {"max_output_length": 2})
+        return np.stack(list(map(logits_of, run)))
+
+    folder = write_checkpoint(tmp_path, hidden_size=256, intermediate_size=512, rope_scaling=None)
+    shapes = {name: [4 * size for size in shape] for name, shape in family("llama")["shapes"].items()}
+    save_file(random_tensors(shapes | {"model.embed_tokens.weight": [64, 256]}), folder / "model.safetensors")
+    kept, floats = (write_gguf(folder, folder / f"{n}.gguf", encode=functools.partial(encode, n)) for n in (0, 1))
+    model = autotune.load(kept, dtype="float32", tp=tp)
+    np.testing.assert_allclose(logits(model), logits(floats), rtol=0, atol=1e-4)
+    assert model._spec.split(1).weight_bytes == pytest.approx(kept.stat().st_size, rel=0.03)
 
 
 def test_the_header_is_enough_to_size_and_damage_is_named(tiny, tmp_path):

@@ -15,16 +15,19 @@ from autotune.engine.stages import Choice
 from autotune.engine.task import Task
 from autotune.families.config import make_spec, read_config
 from autotune.model.kernels import kernels_for
+from autotune.model.parts.recurrent import ShortConvolution
 from tests.support import family
 
 STOP = 0
+RECURRENT = "recurrent"
 SPEC = make_spec(read_config(family("llama")["config"], "llama"))
 
 
 def make_shapes(batch, context, windows=(None,), long_from=None, **kernels):
     layer = SPEC.architecture.layers[0]
     rope = replace(layer.mixer.rope, long_from=long_from)
-    layers = tuple(replace(layer, mixer=replace(layer.mixer, window=window, rope=rope)) for window in windows)
+    mixers = [ShortConvolution(64, 3) if w == RECURRENT else replace(layer.mixer, window=w, rope=rope) for w in windows]
+    layers = tuple(replace(layer, mixer=mixer) for mixer in mixers)
     spec = replace(SPEC, architecture=replace(SPEC.architecture, layers=layers))
     return Shapes(spec, replace(kernels_for("cpu"), **kernels), batch, context)
 
@@ -56,7 +59,7 @@ class Device:
     def clear(self, pool, page):
         size = self.shapes.kernels.page_tokens
         for layer, memory in zip(self.shapes.spec.architecture.layers, self.memory, strict=True):
-            if self.shapes.pools[pool] == self.shapes.pool_of(layer):
+            if self.shapes.pools[pool] == self.shapes.pool_of(layer) and not layer.mixer.per_sequence:
                 for slot in range(page * size, (page + 1) * size):
                     memory.pop(slot, None)
 
@@ -79,6 +82,12 @@ class Device:
             pool = self.shapes.pool_of(layer)
             table, window = tables[self.shapes.pools.index(pool)], layer.mixer.window or self.shapes.context
             assert (table.slots[step.used :] >= pool.allocated * self.shapes.kernels.page_tokens).all()
+            if pool.per_sequence:
+                assert table.slots[: step.used].max() < pool.pages
+                for row, (slot, position) in enumerate(zip(table.slots.tolist(), positions, strict=False)):
+                    memory[slot] = (*(memory[slot] if position else ()), values[row])
+                    values[row] = hash(memory[slot])
+                continue
             assert table.pages.max() < pool.pages
             for slot, value in zip(table.slots.tolist(), values, strict=False):
                 assert slot not in memory, "a page was written while it held tokens"
@@ -106,7 +115,8 @@ def run(shapes, tasks, most_running=None, optimistic=False, stops=lambda task: t
 
 
 def random_job(rng):
-    context, windows = rng.randrange(3, 50), rng.choice([[None], [None], [5], [None, 1, 9], [12, None]])
+    context = rng.randrange(3, 50)
+    windows = rng.choice([[None], [None], [5], [None, 1, 9], [12, None], [RECURRENT], [RECURRENT, None]])
     kernels = {"page_tokens": rng.choice([2, 4]), "span_pages": rng.choice([1, 3]), "decode_rows": (2, 5)}
     kernels |= {"prefill_tokens": rng.choice([4, 16]), "prefill_pages": 2, "fixed_cost_rows": 1}
     shapes = make_shapes(rng.choice([1, 2, 3, 9]), context, windows, rng.choice([None, None, 13]), **kernels)
@@ -125,7 +135,7 @@ def test_no_page_is_lost_freed_twice_or_overwritten_and_no_token_depends_on_the_
     put_back, real = [], Scheduler._put_back
     monkeypatch.setattr(Scheduler, "_put_back", lambda self, sequence: (put_back.append(self), real(self, sequence)))
     shared = short_of_pages = 0
-    for seed in range(200):
+    for seed in range(280):
         shapes, tasks = random_job(rng := random.Random(seed))
         counts, _, scheduler = run(shapes, tasks, rng.choice([None, None, 2]), optimistic=seed % 2)
         assert [task.tokens for task in tasks] == [expected_tokens(task, shapes) for task in tasks], seed

@@ -3,27 +3,53 @@ import pytest
 from autotune import AutotuneError
 from autotune.checkpoints.catalog import catalog_entry, describe_catalog
 from autotune.engine.shapes import Shapes
+from autotune.families import FAMILIES
 from autotune.families.config import make_spec, read_config
 from autotune.model.kernels import kernels_for
 from tests.support import family
 
 # As transformers counts them, with bfloat16 KiB of KV cache per token.
 KNOWN = {
+    "deepseek-v2-lite": (15_706_484_224, 30.375),
+    "deepseek-v3": (671_026_404_352, 68.625),
+    "deepseek-v3.2": (671_877_929_216, 83.875),
     "gemma-2-2b": (2_614_341_888, 104),
     "gemma-3-1b": (999_885_952, 26),
     "gemma-3-27b": (27_009_346_304, 496),
+    "gemma-4-26b-a4b": (25_233_141_760, 220),
+    "glm-4.5-air": (106_852_245_504, 184),
+    "glm-5": (743_911_199_232, 107.25),
     "gpt-oss-20b": (20_914_757_184, 48),
+    "gpt2": (124_439_808, 72),
+    "granite-3.3-8b": (8_170_864_640, 160),
+    "kimi-k2": (1_026_408_209_408, 68.625),
+    "kimi-k2.5": (1_026_408_209_408, 68.625),
+    "lfm2-1.2b": (1_170_340_608, 12),
     "llama-3-70b": (70_553_706_496, 320),
     "llama-3.1-8b": (8_030_261_248, 128),
     "llama-3.2-1b": (1_235_814_400, 32),
+    "llama-4-scout": (107_769_861_120, 192),
+    "minimax-m2.5": (228_689_748_992, 248),
+    "ministral-3-8b": (8_489_553_920, 136),
     "mistral-7b": (7_241_732_096, 128),
+    "mistral-small-3.1-24b": (23_572_403_200, 160),
     "mixtral-8x7b": (46_702_792_704, 128),
+    "nemotron-3-nano-30b-a3b": (31_577_937_344, 6),
+    "olmo-2-7b": (7_298_617_344, 512),
+    "olmo-3-7b": (7_298_011_136, 512),
     "phi-3-mini-128k": (3_821_079_552, 384),
     "qwen2.5-0.5b": (494_032_768, 12),
+    "qwen2.5-vl-7b": (7_615_616_512, 56),
     "qwen3-0.6b": (596_049_920, 112),
     "qwen3-30b-a3b": (30_532_122_624, 96),
     "qwen3-8b": (8_190_735_360, 144),
+    "qwen3-next-80b-a3b": (79_674_391_296, 24),
+    "qwen3-vl-30b-a3b": (30_532_122_624, 96),
+    "qwen3-vl-8b": (8_190_735_360, 144),
+    "qwen3.5-27b": (26_895_998_464, 64),
+    "qwen3.5-35b-a3b": (34_660_610_688, 20),
     "smollm2-135m": (134_515_008, 22.5),
+    "smollm3-3b": (3_075_098_624, 72),
 }
 
 
@@ -35,9 +61,20 @@ def kv_bytes(spec, context, batch=1):
     return Shapes(spec, kernels_for("cpu", spec.storage.shards), batch, context).kv_bytes
 
 
-def test_the_catalog_has_the_published_sizes():
-    found = {e["name"]: (e["parameter_count"], kv_bytes(spec_of(e["name"]), 16) / 2**14) for e in describe_catalog()}
-    assert found == KNOWN
+def test_the_catalog_has_the_published_sizes_and_a_model_of_each_family():
+    def kib_per_token(spec):
+        return (kv_bytes(spec, 32) - kv_bytes(spec, 16)) / 2**14
+
+    entries = describe_catalog()
+    assert {e["name"]: (e["parameter_count"], kib_per_token(spec_of(e["name"]))) for e in entries} == KNOWN
+    assert {e["model_type"] for e in entries} == set(FAMILIES)
+    assert spec_of("gpt-oss-20b").weight_bytes == pytest.approx(13_761_264_768, rel=0.001)  # As its index says.
+
+
+def test_a_latent_cache_is_held_once_by_all_devices_and_recurrent_state_once_for_each_sequence():
+    assert 8 * kv_bytes(spec_of("deepseek-v3").split(8), 2048) == 61 * (512 + 64) * 2 * 2048
+    convolved, memory = 3 * (2 * 16 + 48) * 128 * 2, 48 * 128 * 128 * 4
+    assert kv_bytes(spec_of("qwen3.5-27b"), 16, 5) == 5 * (48 * (convolved + memory) + 16 * 64 * 1024)
 
 
 def test_sliding_layers_hold_only_their_window():

@@ -69,9 +69,10 @@ def test_a_split_model_gives_the_same(name, tp, tmp_path):
     [("gemma2", "gpu"), ("gpt_oss", "gpu"), ("qwen3_moe", "tpu"), ("glm_moe_dsa", "gpu"), ("qwen3_5", "gpu")],
 )
 def test_the_kernels_of_an_accelerator_give_the_same(name, platform, tmp_path, monkeypatch):
-    """Only the compiler is the CPU's. Lazy pages can be filled with NaN, and logits come two rows at a time."""
-    monkeypatch.setattr(kernels, "_CPU", replace(kernels.kernels_for(platform), lazy_pages=True, logit_rows=2))
-    assert_matches_transformers(name, tmp_path)
+    """Only the compiler is the CPU's. Lazy pages can be filled with NaN, and logits and heads come in turns."""
+    small = {"lazy_pages": True, "logit_rows": 2, "latent_bytes": 2**12}
+    monkeypatch.setattr(kernels, "_CPU", replace(kernels.kernels_for(platform), **small))
+    assert_matches_transformers(name, tmp_path, tp=2 if name == "glm_moe_dsa" else 1)
 
 
 def test_a_gpus_kernels_read_quantized_weights_and_pages_as_the_cpus_do(tmp_path, monkeypatch):

@@ -34,10 +34,18 @@ def verify(tmp_path, monkeypatch, invoke):
     return lambda name, *flags: invoke("verify", "--function", f"work:{name}", "--memory", "64MiB", *flags)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_verify_observes_about_what_was_predicted(tmp_path, dtype):
-    """With two layers, a hidden copy of one layer's keys would add a quarter."""
-    (tmp_path / "config.json").write_text(json.dumps(family("llama")["config"] | {"head_dim": 64}))
+@pytest.mark.parametrize(
+    ("name", "dtype", "larger"),
+    [
+        ("llama", "float32", {"head_dim": 64}),
+        ("llama", "bfloat16", {"head_dim": 64}),
+        ("deepseek_v3", "bfloat16", {"kv_lora_rank": 256}),
+        ("qwen3_next", "bfloat16", {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    ],
+)
+def test_verify_observes_about_what_was_predicted(tmp_path, name, dtype, larger):
+    """With so few layers, a hidden copy of one layer's state would add a quarter."""
+    (tmp_path / "config.json").write_text(json.dumps(family(name)["config"] | larger))
     lengths = ["--max-input-length", 64, "--max-output-length", 448]
     found = command_json("verify", tmp_path, *lengths, "--dtype", dtype, "--memory", "1GiB", "--batch-size", 400)
     assert found["observed_bytes"]["resident memory"] == pytest.approx(found["required_bytes"], rel=0.1)

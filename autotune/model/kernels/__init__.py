@@ -30,6 +30,8 @@ class Kernels:
     """Recurrent layers prefill this many tokens of a sequence at once."""
     state_bytes: int
     """Decoding updates about this much recurrent state at once."""
+    latent_bytes: int = 2**26
+    """Latent attention takes its heads in turns, so that their running sums are no larger than this."""
     fused_reads: bool = False
     """Decoding multiplies and sums in place of matrix products, so that pages are read where they lie."""
     cpu_products: bool = False

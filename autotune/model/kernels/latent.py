@@ -1,5 +1,7 @@
 """Latent attention on the compressed cache. The matrix that would expand it is applied to queries and results."""
 
+import math
+
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
@@ -22,18 +24,25 @@ def _own_heads(partial: softmax.Softmax) -> softmax.Softmax:
 
 def _attend(
     part: LatentAttention, rule: softmax.Rule, queries: softmax.Queries, state: Arrays, batch: Batch, kernels: Kernels
-) -> softmax.Softmax:
+) -> Float[Array, "tokens 1 heads rank"]:
     def read(pages: Array) -> tuple[kv_cache.Vectors, kv_cache.Vectors]:
         """A masked value is only multiplied by zero, so a NaN is left to the key."""
         keys = kv_cache.read(state, "latents", pages, queries)
         values = keys.data[..., : part.rank], keys.scales
         return keys, kv_cache.Vectors(*(each if each is None else jnp.nan_to_num(each) for each in values))  # type: ignore[arg-type]
 
-    pages = softmax.Pages(read, dealt.held_offsets(kernels), part.rank)
-    if kernels.shards == 1:
-        return softmax.attend_to_pages(rule, queries, pages, batch, kernels)
-    all_heads = lax.all_gather(queries, AXIS, axis=2, tiled=True)
-    return _own_heads(softmax.attend_to_pages(rule, all_heads, pages, batch, kernels))
+    def attend(some: softmax.Queries) -> Array:
+        if kernels.shards == 1:
+            return softmax.attend_to_pages(rule, some, pages, batch, kernels).result(some.dtype)
+        all_heads = lax.all_gather(some, AXIS, axis=2, tiled=True)
+        return _own_heads(softmax.attend_to_pages(rule, all_heads, pages, batch, kernels)).result(some.dtype)
+
+    pages, (tokens, _, heads, _) = softmax.Pages(read, dealt.held_offsets(kernels), part.rank), queries.shape
+    fewest = min(heads, math.ceil(4 * tokens * part.heads * part.rank / kernels.latent_bytes))
+    if (turns := next(count for count in range(fewest, heads + 1) if heads % count == 0)) == 1:
+        return attend(queries)
+    results = lax.map(attend, jnp.moveaxis(queries.reshape(tokens, 1, turns, heads // turns, -1), 2, 0))
+    return jnp.moveaxis(results, 0, 2).reshape(tokens, 1, heads, -1)
 
 
 def latent_attention(
@@ -58,11 +67,12 @@ def latent_attention(
     updated = select(part.index, params, x, low, batch, state, kernels) if part.index else {}
     rule = softmax.Rule(part.scale, selection=updated.get(SELECTION, batch.selection) if part.selects else None)
     if state is None:
-        attended = softmax.attend_to_sequence(rule, queries, latents[:, None], latents[:, None, : part.rank], batch)
+        keys = latents[:, None]
+        attended = softmax.attend_to_sequence(rule, queries, keys, keys[..., : part.rank], batch).result(x.dtype)
     else:
         updated |= dealt.write(state, "latents", batch, latents, kernels)
         attended = _attend(part, rule, queries, updated, batch, kernels)
-    values = product("thr,hcr->thc", attended.result(x.dtype)[:, 0], to_values, jnp.float32).astype(x.dtype)
+    values = product("thr,hcr->thc", attended[:, 0], to_values, jnp.float32).astype(x.dtype)
     if rule.selection is not None:
         values = jnp.where(rule.selection.any(1)[:, None, None], values, jnp.nan)
     return linear(params, "out", values.reshape(tokens, -1), kernels, split_inputs=True), updated
