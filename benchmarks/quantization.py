@@ -15,7 +15,9 @@ FORMATS = {
     "bfloat16": {"dtype": "bfloat16"},
     "int8 weights": {"weights": "int8"},
     "int4 weights": {"weights": "int4"},
+    "fp8 weights": {"weights": "fp8"},
     "int8 KV cache": {"kv_dtype": "int8"},
+    "fp8 KV cache": {"kv_dtype": "fp8"},
 }
 _CASES = json.loads((ROOT / "tests/data/smollm2-135m-greedy.json").read_text(encoding="utf-8"))["cases"]
 PREFIXES = [

@@ -132,7 +132,7 @@ class Generation:
             ("a smaller batch", shapes.batch > 1 and weights < budget.bytes),
             ("shorter --max-input-length and --max-output-length", weights < budget.bytes),
             ("--dtype bfloat16", storage.dtype == "float32"),
-            ("--weights fp8, int8 or int4", spec.weights_name == storage.dtype),
+            ("--weights int8, fp8 or int4", spec.weights_name == storage.dtype),
             (
                 "more devices with --tp auto",
                 self._target.platform != "cpu" and storage.shards < spec.shard_counts()[-1],

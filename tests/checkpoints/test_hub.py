@@ -5,6 +5,8 @@ import shutil
 import threading
 from types import SimpleNamespace
 
+import jax
+import numpy as np
 import pytest
 from huggingface_hub import constants
 
@@ -12,6 +14,7 @@ import autotune
 from autotune import AutotuneError, AutotuneWarning
 from autotune.checkpoints import hub as hub_files
 from autotune.checkpoints.locate import locate
+from autotune.families.config import make_spec
 from tests.support import CHECKPOINTS, SMALL_FLAGS, assert_refused, edit_json, free_port
 
 
@@ -105,13 +108,12 @@ def test_offline_and_with_the_network_down_what_is_not_seen_is_named(hub, monkey
 
 def test_a_format_in_a_file_of_its_own_is_seen_on_the_hub(hub):
     edit_json(hub.folder / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
-    with pytest.raises(AutotuneError, match="quantized as FP8"):
-        autotune.estimate("us/tiny")
+    assert make_spec(locate("us/tiny").config).weights_name == "fp8"
 
 
 @pytest.mark.parametrize("name", ["tied_but_has_head", "adapter_beside"])
 def test_a_stored_head_and_an_adapter_are_seen_on_the_hub(name, hub):
     hub.folder = CHECKPOINTS / name
     remote, local = (autotune.load(model)._weights for model in ("us/tiny", hub.folder))
-    assert (remote.head == local.head).all() and (remote.layers[0]["out.weight"] == local.layers[0]["out.weight"]).all()
+    assert jax.tree.all(jax.tree.map(np.array_equal, remote, local))
     assert locate("us/tiny").config.notes == locate(hub.folder).config.notes != ()

@@ -23,7 +23,7 @@ from tests.support import ROOT, SMALL_FLAGS, SMOLLM_FLAGS, assert_refused, comma
         ("estimate --top-logits -1", "--top-logits"),
         ("estimate --dtype int8", "--weights int8"),
         ("estimate --dtype float23", "float32"),
-        ("estimate --kv-dtype fp8", "--kv-dtype"),
+        ("estimate --kv-dtype fp4", "--kv-dtype"),
         ("estimate --device h10", "did you mean h100"),
         ("estimate --tp 2", "use 1, 3 or auto"),
         ("estimate --tp 0", "--tp"),

@@ -14,6 +14,7 @@ from tests.support import python
 CHECKED = """
 import jax, jaxtyping
 arrays = ("attention", "kv_cache", "linear", "mlp", "pointwise", "softmax")
+arrays += ("convolution", "dealt", "latent", "recurrence", "recurrent", "sparse_index")
 modules = ["autotune.model.decoder", "autotune.engine.sampler", *(f"autotune.model.kernels.{name}" for name in arrays)]
 jaxtyping.install_import_hook(modules, "beartype.beartype")
 from autotune.engine.programs import stages_of

@@ -89,7 +89,7 @@ def test_a_gpus_kernels_read_quantized_weights_and_pages_as_the_cpus_do(tmp_path
 def test_an_fp8_cache_gives_nearly_the_same(tmp_path, name="gemma2"):
     results = autotune.generate(write_checkpoint(tmp_path, name), PROMPTS, **FAMILY_JOB, kv_dtype="fp8")
     first, expected = np.stack([logits_of(each)[0] for each in results]), np.load(DATA / "families" / f"{name}.npy")
-    assert 0 < np.median(np.abs(first - expected[:, 0])) < 0.05
+    assert 0 < np.linalg.norm(first - expected[:, 0]) / np.linalg.norm(expected[:, 0]) < 0.1
 
 
 @pytest.mark.parametrize("name", FAMILIES)

@@ -26,7 +26,7 @@ def test_the_main_job_and_its_repeat_which_needs_no_jax(empty_cache):
     assert not {"jax", "numpy"} & {line.split("|")[-1].strip() for line in again.stderr.splitlines()}
 
 
-def test_estimating_needs_only_a_config_and_leaves_no_arrays(tiny, tmp_path):
+def test_estimating_needs_only_a_config_and_leaves_no_arrays(tiny, tmp_path, empty_cache):
     (tmp_path / "config.json").write_bytes(b"\xef\xbb\xbf" + (tiny / "config.json").read_bytes())
     gc.collect()
     before = {id(array) for array in jax.live_arrays()}

@@ -35,7 +35,7 @@ def _normed(part: Attention, params: Arrays, name: str, x: softmax.Queries, kern
 
 
 def _positioned(
-    part: Attention, params: Arrays, both: softmax.Queries, batch: Batch, kernels: Kernels
+    part: Attention, params: Arrays, both: Float[Array, "tokens kv_heads _ channels"], batch: Batch, kernels: Kernels
 ) -> tuple[softmax.Queries, Float[Array, "tokens kv_heads channels"]]:
     """From each KV head's queries and then its key, as they are projected."""
     if part.qk_norm and part.qk_norm_over != "rotated_head":

@@ -59,9 +59,10 @@ def latent_attention(
     latents, key = jnp.split(linear(params, "kv_down", x, kernels), [part.rank], axis=-1)
     turned = rotate(part.rope, jnp.concatenate([turning, key[:, None]], axis=1)[:, None], batch)[:, 0]
     latents = jnp.concatenate([LATENT_NORM.apply(params, "kv_norm", latents), turned[:, -1]], axis=-1)
-    up = as_floats(params, "kv_up", x.dtype).reshape(heads, -1, part.rank)
-    to_keys, to_values = jnp.split(up, [part.plain_size], axis=1)
-    absorbed = product("thc,hcr->thr", plain, to_keys, jnp.float32).astype(x.dtype)
+    # On jax 0.10, the CPU compiles this product of bfloat16 operands, and then cannot run it.
+    up = as_floats(params, "kv_up", x.dtype).astype(jnp.float32 if kernels.cpu_products else x.dtype)
+    to_keys, to_values = jnp.split(up.reshape(heads, -1, part.rank), [part.plain_size], axis=1)
+    absorbed = product("thc,hcr->thr", plain.astype(up.dtype), to_keys, jnp.float32).astype(x.dtype)
     queries = jnp.concatenate([absorbed, turned[:, :-1]], axis=-1)[:, None]
 
     updated = select(part.index, params, x, low, batch, state, kernels) if part.index else {}
@@ -72,7 +73,7 @@ def latent_attention(
     else:
         updated |= dealt.write(state, "latents", batch, latents, kernels)
         attended = _attend(part, rule, queries, updated, batch, kernels)
-    values = product("thr,hcr->thc", attended[:, 0], to_values, jnp.float32).astype(x.dtype)
+    values = product("thr,hcr->thc", attended[:, 0].astype(up.dtype), to_values, jnp.float32).astype(x.dtype)
     if rule.selection is not None:
         values = jnp.where(rule.selection.any(1)[:, None, None], values, jnp.nan)
     return linear(params, "out", values.reshape(tokens, -1), kernels, split_inputs=True), updated

@@ -43,7 +43,7 @@ def _convolved(
     return roles | {"values": roles["values"].reshape(*x.shape[:2], -1, part.value_size)}, updated
 
 
-def _per_head(params: Arrays, name: str, like: Grouped) -> Grouped:
+def _per_head(params: Arrays, name: str, like: Grouped) -> Float[Array, "1 groups channels"]:
     return params[name].reshape(1, *like.shape[1:])
 
 
