@@ -93,6 +93,8 @@ class WeightReader:
         for name in sorted(self._tensors.shapes.keys() - wanted):
             if not name.startswith(modules) or name.startswith(predicting) or name.endswith(_UNUSED):
                 continue
+            if 0 in self._tensors.shapes[name]:  # transformers stores the absence of shared experts so.
+                continue
             if not name.endswith((".bias", "weight_zero_point")) or self._tensors.read(name).any():
                 raise AutotuneError(f"{self._name} has a tensor {name} that its config has no place for; {_REMEDY}.")
 

@@ -21,6 +21,7 @@ DEFAULTS = common.DEFAULTS | {
     "num_experts_per_tok": 8,
     "routed_scaling_factor": 1.0,
     "first_k_dense_replace": 1,
+    "topk_group": 1,
     "norm_topk_prob": True,
 }
 

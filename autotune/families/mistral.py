@@ -31,9 +31,9 @@ MINISTRAL_DEFAULTS = DEFAULTS | {
     "max_position_embeddings": 262144,
     "rms_norm_eps": 1e-5,
     "sliding_window": None,
-    "rope_parameters": {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL: 16384}
-    | {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1},
 }
+_YARN = {"rope_type": "yarn", "rope_theta": 1e6, "factor": 16.0, ORIGINAL: 16384}
+_YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0, "llama_4_scaling_beta": 0.1}
 _STACKED = common.expert_tensors("mlp.experts")
 MIXTURE_TENSORS = common.TENSORS | {
     "router": Stored("block_sparse_moe.gate.weight", otherwise=Stored("mlp.gate.weight")),
@@ -54,7 +54,7 @@ def translate(config: Settings) -> Architecture:
 
 
 def translate_ministral(config: Settings) -> Architecture:
-    settings = rope_settings(config)
+    settings = rope_settings(config.with_values(rope_parameters=config.get("rope_parameters") or _YARN))
     rope = read_rope(settings.with_values(llama_4_scaling_beta=None), common.head_size(config))
     strength = settings.get("llama_4_scaling_beta") and settings.number("llama_4_scaling_beta")
     temperature = Temperature(strength, settings.count(ORIGINAL)) if strength else None

@@ -35,6 +35,7 @@ DEFAULTS = {
     "moe_intermediate_size": 7688,
     "moe_shared_expert_intermediate_size": 7688,
     "routed_scaling_factor": 1.0,
+    "topk_group": 1,
     "norm_topk_prob": True,
 }
 ALIASES = {

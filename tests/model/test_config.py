@@ -116,6 +116,18 @@ def test_a_config_that_cannot_be_computed_faithfully_is_refused(change, said):
         read_config(family("llama")["config"] | change, "config.json")
 
 
+@pytest.mark.parametrize("name", ["glm4_moe", "nemotron_h"])
+def test_a_router_takes_one_group_of_experts_unless_told_otherwise(name):
+    silent = {key: value for key, value in family(name)["config"].items() if key != "topk_group"}
+    silent["num_experts_per_tok"] = 1
+    assert read_config(silent, "x").architecture == read_config(silent | {"topk_group": 1}, "x").architecture
+
+
+def test_null_rope_parameters_are_the_familys_default():
+    silent = {"model_type": "ministral3", "num_hidden_layers": 2}
+    assert read_config(silent | {"rope_parameters": None}, "x").architecture.layers[0].mixer.temperature.period == 16384
+
+
 @pytest.mark.parametrize("method", ["bitsandbytes", "hqq"])
 def test_a_format_that_cannot_be_read_is_sized_only_as_the_user_says(method):
     config = read_config(family("llama")["config"] | {"quantization_config": {"quant_method": method}}, "x")
