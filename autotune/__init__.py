@@ -18,16 +18,20 @@ if TYPE_CHECKING:
     from autotune.sizing.results import Estimate, Measurement
     from autotune.sizing.verify import Verification, verify
     from autotune.speculator.table import Speculator
+    from autotune.workloads.function.batched import Batched, batched
     from autotune.workloads.function.cached import cached_jit
     from autotune.workloads.function.tune import FunctionMeasurement, Tuned, measure_function, tune
+    from autotune.workloads.training.fit import Fitted, fit
 
 __version__ = "0.1.0"
 
 __all__ = [
     "AutotuneError",
     "AutotuneWarning",
+    "Batched",
     "Completion",
     "Estimate",
+    "Fitted",
     "FunctionMeasurement",
     "Measurement",
     "Model",
@@ -36,9 +40,11 @@ __all__ = [
     "Speculator",
     "Tuned",
     "Verification",
+    "batched",
     "cached_jit",
     "estimate",
     "export",
+    "fit",
     "generate",
     "load",
     "measure",
@@ -57,6 +63,8 @@ _MODULES = {
     "sizing.verify": ("Verification", "verify"),
     "speculator.table": ("Speculator",),
     "workloads.function.cached": ("cached_jit",),
+    "workloads.function.batched": ("Batched", "batched"),
+    "workloads.training.fit": ("Fitted", "fit"),
     "search.session": ("Progress",),
     "workloads.function.tune": ("FunctionMeasurement", "Tuned", "measure_function", "tune"),
 }

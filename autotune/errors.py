@@ -15,6 +15,9 @@ class AutotuneError(Exception):
 class NothingFitsError(AutotuneError):
     """Even the smallest size needs more memory than the budget."""
 
+    advice: tuple[Any, ...] = ()
+    """The changes that were compiled and fit."""
+
 
 class AutotuneWarning(UserWarning):
     """Something that the user should know of, and that does not stop the job."""

@@ -15,8 +15,10 @@ from autotune.devices.target import Platform, compiler_versions
 from autotune.documents import read_json, require_version, write_atomically
 from autotune.errors import AutotuneError
 from autotune.search.probe import METHOD
+from autotune.search.program import Buffer
 from autotune.search.results import Inspected
 from autotune.search.scratch import assumed_threads
+from autotune.search.sources import SOURCE
 
 FORMAT_VERSION = 1
 FILE_NAME = "autotune-baseline.json"
@@ -60,11 +62,20 @@ def _environment(platform: Platform) -> dict[str, str]:
     return compiler_versions(platform) | {name: re.sub(r"=[/~]\S*", "=PATH", value) for name, value in flags.items()}
 
 
+def _description(buffer: Buffer) -> str:
+    """Without the line of code, which moves with any edit above it."""
+    return " ".join(filter(None, (buffer.kind, SOURCE.sub("", buffer.name), buffer.shape)))
+
+
+def sources_of(measured: Inspected) -> dict[str, str]:
+    """The line of code that a report gives with each description."""
+    return {_description(each): found[0] for each in reversed(measured.buffers) if (found := SOURCE.search(each.name))}
+
+
 def figures_of(measured: Inspected, options: Mapping[str, Any], longest: int | None = None) -> Figures:
     buffers: dict[str, int] = {}
     for buffer in measured.buffers[:_BUFFERS]:
-        name = " ".join(filter(None, (buffer.kind, buffer.name, buffer.shape)))
-        buffers[name] = buffers.get(name, 0) + buffer.bytes
+        buffers[_description(buffer)] = buffers.get(_description(buffer), 0) + buffer.bytes
     sizes = measured.batch_size, measured.device_count, measured.required_bytes
     return Figures(*sizes, measured.breakdown, buffers, dict(options), _environment(measured.platform), longest)
 

@@ -3,6 +3,7 @@
 import hashlib
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ from autotune.check.baseline import (
     as_on_any_machine,
     figures_of,
     read_baseline,
+    sources_of,
     write_baseline,
 )
 from autotune.check.verdict import compare
@@ -39,6 +41,7 @@ class MemoryFixture:
         most, measured = parse_size(limit, "limit"), self._measure(fn, args, options)
         if measured.required_bytes > most:
             lines = [f"  {format_size(b.bytes)}: {b.count} × {b.shape} {b.kind} {b.name}" for b in measured.buffers[:8]]
+            lines += [f"It would help to {each.summary}." for each in measured.advice]
             needs = format_size(measured.required_bytes)
             said = f"{measured.function} needs {needs}, over the limit of {format_size(most)}"
             pytest.fail("\n".join([f"{said}. Its largest buffers:", *lines]), pytrace=False)
@@ -58,7 +61,10 @@ class MemoryFixture:
             before = read_baseline(self._path).get(name)
         except AutotuneError as error:
             pytest.fail(str(error).replace("--update", "--autotune-update"), pytrace=False)
-        verdict = compare(name, before, after, after, False, tolerance, "`pytest --autotune-update`")
+        verdict = compare(
+            name, before, after, after, False, tolerance, "`pytest --autotune-update`", sources_of(measured)
+        )
+        verdict = replace(verdict, advice=measured.advice) if verdict.status == "regressed" else verdict
         details = [line for line in verdict.details() if not line.startswith("batch:")]
         said = "\n  ".join(
             [f"{measured.function}: {verdict.status}: {verdict.summary.replace(' at batch 1', '')}", *details]

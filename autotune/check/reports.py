@@ -28,12 +28,12 @@ def markdown(report: Report) -> str:
     lines = [f"## Memory checks {'failed' if report.exit_code else 'passed'}", "", _row("check", "result", "")]
     lines += [_row(*["---"] * 3), *(_row(_literal(v.name), v.status, _literal(v.summary)) for v in report.verdicts)]
     for verdict in report.verdicts:
-        if verdict.changes or verdict.notes:
+        if verdict.changes or verdict.remarks:
             lines += ["", f"### {_literal(verdict.name)}"]
         if verdict.changes:
             lines += ["", _row("", "before", "after", "change"), _row(*["---"] * 4)]
             lines += [_row(_literal(what), *figures) for what, *figures in verdict.changes]
-        lines += [line for note in verdict.notes for line in ("", _literal(note))]
+        lines += [line for note in verdict.remarks for line in ("", _literal(note))]
     lines += [line for name in report.unused_baselines for line in ("", unused_note(report, _literal(name)))]
     return "\n".join(lines) + "\n"
 

@@ -15,12 +15,13 @@ from autotune.check.baseline import (
     as_on_any_machine,
     figures_of,
     read_baseline,
+    sources_of,
     write_baseline,
 )
 from autotune.check.config import Case, read_cases
 from autotune.check.verdict import Verdict, compare
 from autotune.errors import AutotuneError, NothingFitsError, first_line
-from autotune.search.results import Inspected
+from autotune.search.results import Inspected, Result
 from autotune.sizes import format_size
 from autotune.sizing.api import estimate, measure
 
@@ -52,6 +53,7 @@ class _Sizer:
 
     def __init__(self, case: Case, cache: bool) -> None:
         self.compiles = 0
+        self.found: Result | None = None
         self._options = {key.replace("-", "_"): value for key, value in case.options.items()}
         self._search = {
             key: self._options.pop(key) for key in ("max_batch_size", "multiple_of", "solve") if key in self._options
@@ -87,7 +89,7 @@ class _Sizer:
         if not self.searches:
             return self.at(self._batch), None
         found = self._estimate(**self._search, **self._options, **({"batch_size": self._batch} if self._batch else {}))
-        self.compiles += found.compiles
+        self.compiles, self.found = self.compiles + found.compiles, found
         if not _budget_is_fixed(found):
             raise AutotuneError("Its budget would depend on the machine; give batch-size, memory or a named device.")
         longest = found.max_output_length if self._solves_context else None
@@ -111,11 +113,26 @@ def _broken_limit(case: Case, measured: Inspected) -> str | None:
 
 def _check(case: Case, sizer: _Sizer, before: Figures | None, update: bool) -> Verdict:
     measured, longest = sizer.now()
+    verdict = _judged(case, sizer, measured, longest, before, update)
+    if verdict.status not in ("regressed", "over limit"):
+        return verdict
+    asked = sizer.found or measured
+    sizer.compiles += asked.to_dict(advice=True)["compiles"] - asked.compiles
+    return replace(verdict, advice=asked.advice)
+
+
+def _judged(
+    case: Case, sizer: _Sizer, measured: Inspected, longest: int | None, before: Figures | None, update: bool
+) -> Verdict:
+    sources = sources_of(measured)
     like = after = figures_of(measured, case.options, longest)
     if before and sizer.searches and (before.batch_size, before.max_output_length) != (after.batch_size, longest):
         with contextlib.suppress(AutotuneError):  # The old size may be out of reach now.
-            like = figures_of(sizer.at(before.batch_size, before.max_output_length), case.options)
-    verdict = compare(case.name, before, after, like, sizer.searches, case.tolerance, "`autotune check --update`")
+            old_size = sizer.at(before.batch_size, before.max_output_length)
+            like, sources = figures_of(old_size, case.options), sources_of(old_size)
+    verdict = compare(
+        case.name, before, after, like, sizer.searches, case.tolerance, "`autotune check --update`", sources
+    )
     verdict.notes.extend(getattr(measured, "notes", ()) if "function" in case.options else ())
     if broken := _broken_limit(case, measured):
         return replace(

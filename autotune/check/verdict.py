@@ -1,14 +1,17 @@
 """Comparing figures with a baseline, and saying why they differ."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any, Literal
 
 from autotune.check.baseline import METHOD_KEY, Figures, to_json
+from autotune.search.results import Advice
 from autotune.sizes import format_size, parse_share
 
 Status = Literal["passed", "improved", "updated", "regressed", "over limit", "no baseline", "error"]
 _BUFFERS_SHOWN = 8
+# Past this, a percentage says less than the two sizes do.
+_LARGEST_RATIO = 11
 _OTHER_METHOD = (
     "The baseline is from an autotune that counted otherwise, which alone can move figures: on the CPU, functions' "
     "intermediates and kernels' scratch now count, and a named GPU is compiled for as the card would be. "
@@ -26,6 +29,7 @@ class Verdict:
     changes: list[tuple[str, str, str, str]] = field(default_factory=list)
     """What, before, after, and the difference."""
     notes: list[str] = field(default_factory=list)
+    advice: tuple[Advice, ...] = ()
 
     @property
     def failed(self) -> bool:
@@ -34,20 +38,28 @@ class Verdict:
     def details(self) -> list[str]:
         return [
             f"{what}: {before} -> {after}{f' ({by})' if by else ''}" for what, before, after, by in self.changes
-        ] + self.notes
+        ] + self.remarks
+
+    @property
+    def remarks(self) -> list[str]:
+        return [
+            *self.notes,
+            *(f"It would help to {'use ' * each.change.startswith('--')}{each.summary}." for each in self.advice),
+        ]
 
     def to_dict(self) -> dict[str, Any]:
         changes = [dict(zip(("what", "before", "after", "change"), row, strict=True)) for row in self.changes]
         figures = {"before": self.before and to_json(self.before), "after": self.after and to_json(self.after)}
         said = {"name": self.name, "status": self.status, "summary": self.summary}
-        return said | {"failed": self.failed, **figures, "changes": changes, "notes": self.notes}
+        said_too = {"changes": changes, "notes": self.notes, "advice": list(map(asdict, self.advice))}
+        return said | {"failed": self.failed, **figures, **said_too}
 
 
 def _bytes_row(what: str, before: int | None, after: int) -> tuple[str, str, str, str]:
     if before is None:
         return what, "not among the largest", format_size(after), "new"
     change = f"{'+' if after > before else ''}{format_size(after - before)}" if after != before else ""
-    share = f", {(after - before) / before:+.1%}" if before and change else ""
+    share = f", {(after - before) / before:+.1%}" if change and after < _LARGEST_RATIO * before else ""
     return what, format_size(before), format_size(after), change + share
 
 
@@ -55,7 +67,18 @@ def _count_row(what: str, before: int, after: int) -> tuple[str, str, str, str]:
     return what, str(before), str(after), f"{after - before:+}" if after != before else ""
 
 
-def _changes(before: Figures, after: Figures, like: Figures) -> Iterator[tuple[str, str, str, str]]:
+def _earlier_size(name: str, before: Figures, like: Figures) -> int | None:
+    """A buffer that only has another name is known by its kind and shape."""
+    kind, *_, shape = name.split()
+    renamed = (
+        old for old in before.buffers.keys() - like.buffers.keys() if old.startswith(kind) and old.endswith(shape)
+    )
+    return before.buffers.get(name if name in before.buffers else min(renamed, default=name))
+
+
+def _changes(
+    before: Figures, after: Figures, like: Figures, sources: Mapping[str, str]
+) -> Iterator[tuple[str, str, str, str]]:
     yield _count_row("batch", before.batch_size, after.batch_size)
     if before.max_output_length and after.max_output_length:
         yield _count_row("longest output", before.max_output_length, after.max_output_length)
@@ -64,12 +87,15 @@ def _changes(before: Figures, after: Figures, like: Figures) -> Iterator[tuple[s
     yield _bytes_row(
         "total" if like is after else "total at the baseline's size", before.required_bytes, like.required_bytes
     )
+    noise = abs(like.required_bytes - before.required_bytes) // 100
     for part, size in like.breakdown.items():
-        yield _bytes_row(part, before.breakdown.get(part, 0), size)
-    growth = {name: size - before.buffers.get(name, 0) for name, size in like.buffers.items()}
+        if abs(size - before.breakdown.get(part, 0)) > noise:
+            yield _bytes_row(part, before.breakdown.get(part, 0), size)
+    earlier = {name: _earlier_size(name, before, like) for name in like.buffers}
+    growth = {name: size - (earlier[name] or 0) for name, size in like.buffers.items()}
     for name in sorted(growth, key=lambda name: -growth[name])[:_BUFFERS_SHOWN]:
-        if growth[name] > max(0, max(growth.values()) // 100):
-            yield _bytes_row(name, before.buffers.get(name), like.buffers[name])
+        if growth[name] > max(noise, max(growth.values()) // 100):
+            yield _bytes_row(name.replace(" ", sources.get(name, "") + " ", 1), earlier[name], like.buffers[name])
 
 
 def _differences(what: str, before: Mapping[str, Any], after: Mapping[str, Any]) -> list[str]:
@@ -110,7 +136,14 @@ def _sizes(figures: Figures) -> tuple[int | None, ...]:
 
 
 def compare(
-    name: str, before: Figures | None, after: Figures, like: Figures, searched: bool, tolerance: Any, update: str
+    name: str,
+    before: Figures | None,
+    after: Figures,
+    like: Figures,
+    searched: bool,
+    tolerance: Any,
+    update: str,
+    sources: Mapping[str, str],
 ) -> Verdict:
     """`like` is today's program at the baseline's size, so that its buffers can be compared."""
     if before is None:
@@ -124,5 +157,5 @@ def compare(
         notes.append(_OTHER_METHOD)
     if status != "passed":
         notes.append(f"{'Keep the gain' if status == 'improved' else 'If this is intended, accept it'} with {update}.")
-    changes = [] if same and status == "passed" else list(_changes(before, after, like))
+    changes = [] if same and status == "passed" else list(_changes(before, after, like, sources))
     return Verdict(name, status, summary, before, after, changes, notes)

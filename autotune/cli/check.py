@@ -30,7 +30,7 @@ def _show(report: "Report") -> None:
         )
         if verdict.changes:
             table(("before", "after", "change", ""), [(*rest, what) for what, *rest in verdict.changes], ">>><", "    ")
-        for line in verdict.notes:
+        for line in verdict.remarks:
             say(f"    {line}")
     for name in report.unused_baselines:
         say((unused_note(report, name), "yellow"))

@@ -56,6 +56,11 @@ def _show_memory(result: Mapping[str, Any]) -> None:
 
 
 def _show_footer(result: Mapping[str, Any]) -> None:
+    if result["advice"]:
+        say()
+        say(("What would help", "bold"))
+        for each in result["advice"]:
+            say(f"  {each['summary']}")
     absent = [f"These figures are the compiler's plan; nothing ran on a real {result['device']}."]
     say()
     for line in [*result.get("notes", ()), *absent * (not result["device_present"]), f"Compiles: {result['compiles']}"]:

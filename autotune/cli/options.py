@@ -161,7 +161,8 @@ def _fail(error: Exception, as_json: bool, verbose: bool) -> NoReturn:
         message = f"Unexpected {type(error).__name__}: {first_line(error)}; --verbose shows where, for a bug report."
     note(message, "error")
     if as_json:
-        click.echo(json.dumps({"error": message}))
+        advice = list(map(vars, getattr(error, "advice", ())))
+        click.echo(json.dumps({"error": message} | ({"advice": advice} if advice else {})))
     sys.exit(1 if isinstance(error, NothingFitsError) else 2)
 
 

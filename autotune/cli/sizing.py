@@ -14,6 +14,7 @@ from autotune.cli import options as shared
 from autotune.cli.console import say, searching, status, table
 from autotune.cli.options import Reply, framed, option, several, take
 from autotune.errors import AutotuneError
+from autotune.search.results import Inspected
 from autotune.sizes import format_size
 from autotune.workloads.options import FLAGS
 
@@ -37,8 +38,9 @@ def _function_options(model: str | None, options: dict[str, Any], allowed: Seque
 @option("--solve", type=click.Choice(["batch", "context"]), help="With context: the longest output at --batch-size.")
 @option("--batch-size", type=int, help="The batch for --solve context.")
 @function_option
+@option("--advice", is_flag=True, help="Also find the batch that each of a few changes would give.")
 @framed
-def estimate(model: str | None, function: str | None, **options: Any) -> Reply:
+def estimate(model: str | None, function: str | None, advice: bool, **options: Any) -> Reply:
     """Find the largest batch that fits.
 
     MODEL is a catalog name, a folder, a config.json, a .gguf file or a Hugging Face id. No weights are needed.
@@ -49,11 +51,13 @@ def estimate(model: str | None, function: str | None, **options: Any) -> Reply:
             from autotune.workloads.function.factory import tune_factory
 
             given = _function_options(model, given, [name for name in _FOR_FUNCTIONS if name != "batch_size"])
-            result = tune_factory(function, Path.cwd(), {}, progress=searching(update), **given).to_dict()
+            result = tune_factory(function, Path.cwd(), {}, progress=searching(update), **given).to_dict(advice)
         else:
             from autotune.sizing import api
 
-            result = api.estimate(*([] if model is None else [model]), progress=searching(update), **given).to_dict()
+            result = api.estimate(*([] if model is None else [model]), progress=searching(update), **given).to_dict(
+                advice
+            )
     return Reply(result, lambda: figures.show_estimate(result))
 
 
@@ -63,24 +67,27 @@ def estimate(model: str | None, function: str | None, **options: Any) -> Reply:
 @shared.model_options
 @function_option
 @option("--buffers", type=click.IntRange(0), default=12, show_default=True, help="How many buffers to list.")
+@option("--advice/--no-advice", default=True, help="Compile the changes that may help.  [default: on]")
 @framed
-def measure(model: str | None, function: str | None, buffers: int, **options: Any) -> Reply:
+def measure(model: str | None, function: str | None, buffers: int, advice: bool, **options: Any) -> Reply:
     """Show what one batch size needs, and its largest buffers."""
     given = take(options, *list(options))
     with status() as update:
         update(f"Compiling batch {given['batch_size']}")
+        measured: Inspected
         if function:
             from autotune.workloads.function.factory import measure_factory
 
-            result = measure_factory(
-                function, Path.cwd(), {}, **_function_options(model, given, _FOR_FUNCTIONS)
-            ).to_dict()
+            measured = measure_factory(function, Path.cwd(), {}, **_function_options(model, given, _FOR_FUNCTIONS))
         elif model:
             from autotune.sizing import api
 
-            result = api.measure(model, **given).to_dict()
+            measured = api.measure(model, **given)
         else:
             raise AutotuneError("Give a MODEL or --function; `autotune models` lists the catalog.")
+        if advice:
+            update("Compiling what may help; --no-advice skips this")
+        result = measured.to_dict(advice)
     return Reply(result, lambda: figures.show_measurement(result, buffers))
 
 

@@ -24,6 +24,11 @@ def compiler_limit(flags: AllocatorFlags, total: int) -> int:
     return int(total * (flags.share if reports_a_limit else _DEFAULT_SHARE))
 
 
+def compute_capability(config: str) -> tuple[int, int]:
+    found = re.search(r"cuda_compute_capability\s*:?\s*\{\s*major\s*:\s*(\d+)(?:\s*minor\s*:\s*(\d+))?", config)
+    return (int(found[1]), int(found[2] or 0)) if found else (8, 0)
+
+
 def _without(config: str, field: str) -> str:
     return re.sub(rf'\b{field}\s*:\s*"[^"]*"', "", config)
 
@@ -39,6 +44,5 @@ def target_config(gpu: Gpu, limit: int) -> str:
     config = re.sub(r"gpu_device_info\s*:?\s*\{", lambda start: start[0] + missing, config)
     if "dnn_version_info" not in config:
         config += "\ndnn_version_info {{ major: {} minor: {} }}".format(*cudnn.split("."))
-    generation = re.search(r"cuda_compute_capability\s*:?\s*\{\s*major\s*:\s*(\d+)", config)
-    stand_in = NAMED[_IN_CUB_TABLE[min(10, max(8, int(generation[1]) if generation else 8))]]
+    stand_in = NAMED[_IN_CUB_TABLE[min(10, max(8, compute_capability(config)[0]))]]
     return f'{config}\ndevice_description_str: "{stand_in.kind}"\n'  # The table is looked up by this.

@@ -44,6 +44,7 @@ class Stage:
     label: str = field(compare=False)
     kernels: Kernels
     constant_bytes = 0
+    output_names = ()
 
     @property
     def resident(self) -> list[ArraySpec]:
@@ -71,6 +72,9 @@ class Stage:
     def identity(self) -> Mapping[str, Any]:
         parts = {each.name: _brief(getattr(self, each.name)) for each in fields(self) if each.compare}
         return {"stage": type(self).__name__, **parts, "source": _source_digest()}
+
+    def labels(self) -> None:
+        return None
 
     def lower(self, devices: "Sequence[jax.Device]") -> "jax.stages.Lowered":
         from autotune.engine.stages import signature

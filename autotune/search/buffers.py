@@ -7,21 +7,47 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from autotune.errors import AutotuneError
-from autotune.search.program import Buffer
+from autotune.search.hlo import Instruction
+from autotune.search.program import Buffer, Compilable
+from autotune.search.sources import StackFrames
 
-KEPT = 64
+_KEPT = 64
 # Smaller temporaries are loop counters and tuples, and there are thousands of them.
 _SMALLEST_TEMPORARY = 256
+_SMALLEST_SHARE = 0.001
 
 _VALUE = re.compile(r"^ value: <\d+ ([\w.-]+).*?\(size=(\d+),offset=(\d+)\): (\w+\[[\d,]*\])", re.MULTILINE)
-_OPERATION = re.compile(r'^\s*(?:ROOT )?%?([\w.-]+) = .*?op_name="([^"]*)"', re.MULTILINE)
+_OPERATION = re.compile(r'^\s*(?:ROOT )?%?([\w.-]+) = .*?op_name="([^"]*)"(?:[^}]*stack_frame_id=(\d+))?', re.MULTILINE)
 _PARAMETER = re.compile(r"parameter (\d+), shape .* at ShapeIndex \{\}")
 _CONTROL_FLOW = re.compile(r"while|body|cond|branch_\d+_fun|closed_call|shard_map|call_exported|jit\((program|call)\)")
 
 
-def _operation(path: str) -> str:
+def largest(buffers: Sequence[Buffer]) -> list[Buffer]:
+    """Without those that are too small to matter."""
+    least = _SMALLEST_SHARE * sum(buffer.bytes for buffer in buffers)
+    kept = (buffer for buffer in buffers if buffer.bytes >= least)
+    return sorted(kept, key=lambda buffer: (-buffer.bytes, buffer.kind, buffer.name, buffer.shape))[:_KEPT]
+
+
+def _operation(path: str, line: str) -> str:
     steps = [step for step in path.split(";")[0].split("/")[1:] if not _CONTROL_FLOW.fullmatch(step)]
-    return re.sub(r"jit\((\w+)\)", r"\1", "/".join(steps))
+    return (re.sub(r"jit\((\w+)\)", r"\1", "/".join(steps)) + f" (at {line})" * bool(line)).strip()
+
+
+def _alike(name: str) -> str:
+    """So that a model's layers make one row."""
+    return re.sub(r"(?<!^args)(?<!^result)\[\d+\]", "[*]", name)
+
+
+def _outputs(hlo: str, names: Sequence[str]) -> dict[int, list[tuple[str, str]]]:
+    """By their bytes, the names and shapes of those that take no argument's place."""
+    header, found = hlo.partition("\n")[0], defaultdict(list)
+    aliased = {int(number or 0) for number in re.findall(r"\{(\d*)\}: \(\d+, \{", header)}
+    shapes = Instruction("", (), header.partition(")->")[2].partition(", allow_")[0], "").shapes
+    for number, (name, shape) in enumerate(zip(names, shapes, strict=False)):
+        if number not in aliased:
+            found[shape.bytes].append((_alike(name), f"{shape.dtype}[{','.join(map(str, shape.dims))}]"))
+    return found
 
 
 def _disjoint(slots: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
@@ -34,12 +60,13 @@ def _disjoint(slots: Sequence[tuple[int, int]]) -> Iterator[tuple[int, int]]:
             yield offset, size
 
 
-def parse_buffers(assignment: str, hlo: str, argument_names: Sequence[str], on_tpu: bool) -> list[Buffer]:
-    operations = {name: _operation(path) for name, path in _OPERATION.findall(hlo)}
+def parse_buffers(assignment: str, hlo: str, program: Compilable, on_tpu: bool) -> list[Buffer]:
+    frames, argument_names, outputs = StackFrames(hlo), program.argument_names, _outputs(hlo, program.output_names)
+    operations = {name: _operation(path, frames.line_of(int(at or 0))) for name, path, at in _OPERATION.findall(hlo)}
     allocations = re.split(r"^allocation \d+: ", assignment, flags=re.MULTILINE)[1:]
     # Some versions of JAX put a program's constants ahead of its own arguments.
     extra = max(map(int, _PARAMETER.findall(assignment)), default=-1) + 1 - len(argument_names)
-    names = ["constant"] * extra + [re.sub(r"(?<!^args)\[\d+\]", "[*]", name) for name in argument_names]
+    names = ["constant"] * extra + list(map(_alike, argument_names))
     found: Counter[tuple[str, str, str, int]] = Counter()
     for allocation in allocations:
         header = allocation.partition("\n")[0]
@@ -54,21 +81,19 @@ def parse_buffers(assignment: str, hlo: str, argument_names: Sequence[str], on_t
             kind = "output"
         for slot in _disjoint([slot for slot in slots if kind != "temporary" or slot[1] >= _SMALLEST_TEMPORARY]):
             name, shape = next((value for value in slots[slot] if value[0]), slots[slot][0])
-            own_shape = re.search(r"\|(\w+\[[\d,]*\])", header)
-            found[
-                kind, names[int(parameter[1])] if parameter else name, own_shape[1] if own_shape else shape, slot[1]
-            ] += 1
-    buffers = [Buffer(kind, name, shape, count, size * count) for (kind, name, shape, size), count in found.items()]
-    return sorted(buffers, key=lambda buffer: (-buffer.bytes, buffer.kind, buffer.name, buffer.shape))[:KEPT]
+            if own_shape := re.search(r"\|(\w+\[[\d,]*\])", header):
+                shape = own_shape[1]
+            if kind == "output" and outputs[slot[1]]:
+                name, shape = outputs[slot[1]].pop()
+            found[kind, names[int(parameter[1])] if parameter else name, shape, slot[1]] += 1
+    return largest([Buffer(kind, name, shape, n, size * n) for (kind, name, shape, size), n in found.items()])
 
 
-def read_buffers(dump: Path, argument_names: Sequence[str], on_tpu: bool) -> list[Buffer]:
+def read_buffers(dump: Path, program: Compilable, on_tpu: bool) -> list[Buffer]:
     suffix = "-buffer-assignment.txt"
     files = list(dump.glob(f"*after_optimizations{suffix}"))
     if not files:
         raise AutotuneError("XLA wrote no buffer assignment; take any dump options out of XLA_FLAGS.")
     assignment = max(files, key=lambda file: file.stat().st_size)
     hlo = assignment.with_name(assignment.name.removesuffix(suffix) + ".txt")
-    return parse_buffers(
-        assignment.read_text(errors="replace"), hlo.read_text(errors="replace"), argument_names, on_tpu
-    )
+    return parse_buffers(assignment.read_text(errors="replace"), hlo.read_text(errors="replace"), program, on_tpu)

@@ -77,7 +77,7 @@ def _compile(
             raise AutotuneError(
                 f"XLA cannot compile the program ({first_line(error)}); --verbose shows more."
             ) from error
-        buffers = read_buffers(Path(dump), program.argument_names, platform == "tpu") if with_buffers else []
+        buffers = read_buffers(Path(dump), program, platform == "tpu") if with_buffers else []
     memory = read_memory(executable.memory_analysis(), program)
     if program.counts_scratch:
         memory = replace(memory, scratch=read_scratch(executable.as_text() or "", platform))

@@ -70,7 +70,7 @@ class Prober:
         return {"program": program.identity(), "options": dict(program.compiler_options), **self._environment}
 
     def _key(self, kind: str, program: Program) -> Key:
-        return Key(kind, self._parts(program))
+        return Key(kind, self._parts(program) | ({"labels": program.labels()} if kind == "buffers" else {}))
 
     def _label(self, program: Program) -> str:
         return f"{program.label} on {self.target}"

@@ -19,6 +19,10 @@ class Compilable(Protocol):
     def argument_names(self) -> Sequence[str]: ...
 
     @property
+    def output_names(self) -> Sequence[str]:
+        """Or none, and then an output goes by the operation that makes it."""
+
+    @property
     def argument_bytes(self) -> int:
         """What the arguments take on each device, at the least."""
 
@@ -42,6 +46,9 @@ class Program(Compilable, Protocol):
 
     def identity(self) -> Mapping[str, Any]:
         """JSON that differs whenever the lowered program would."""
+
+    def labels(self) -> object:
+        """JSON that differs whenever the same program's buffers would have other names."""
 
     def portable(self) -> Compilable:
         """The same program in a form that can be pickled."""
@@ -74,7 +81,7 @@ class Buffer:
     kind: str
     """`argument`, `output`, `temporary` or `constant`."""
     name: str
-    """The argument, or the operation that makes the buffer. Empty where XLA does not tell."""
+    """Its path in the arguments or the result, or the operation that makes it with the user's line. Or empty."""
     shape: str
     count: int
     bytes: int

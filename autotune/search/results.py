@@ -1,7 +1,7 @@
 """What every measurement and estimate reports."""
 
 from dataclasses import asdict, dataclass, field, fields, is_dataclass
-from typing import Any
+from typing import Any, Protocol
 
 from autotune.devices.budget import Budget
 from autotune.devices.target import Platform, Target
@@ -13,6 +13,26 @@ def _plain(value: Any) -> Any:
     if isinstance(value, tuple):
         return list(map(_plain, value))
     return asdict(value) if is_dataclass(value) and not isinstance(value, type) else value
+
+
+@dataclass(frozen=True)
+class Advice:
+    """A change, and what the compiler says of the program with it."""
+
+    change: str
+    batch_size: int
+    """The largest that then fits, where that was searched for and is larger. Else the size that was asked about."""
+    required_bytes: int
+    """At `batch_size`."""
+    fits: bool
+    summary: str
+
+
+class Advises(Protocol):
+    compiles: int
+
+    @property
+    def advice(self) -> tuple[Advice, ...]: ...
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,10 +52,19 @@ class Result:
     budget_steps: tuple[dict[str, Any], ...] = field(repr=False)
     budget_hint: str | None = field(repr=False)
     compiles: int
+    _adviser: Advises | None = field(default=None, repr=False, compare=False)
 
-    def to_dict(self) -> dict[str, Any]:
+    @property
+    def advice(self) -> tuple[Advice, ...]:
+        """What would help. It is compiled when it is first asked for."""
+        return self._adviser.advice if self._adviser else ()
+
+    def to_dict(self, advice: bool = False) -> dict[str, Any]:
         """What `--json` prints."""
-        return {each.name: _plain(getattr(self, each.name)) for each in fields(self) if not each.name.startswith("_")}
+        plain = {each.name: _plain(getattr(self, each.name)) for each in fields(self) if not each.name.startswith("_")}
+        if not (advice and self._adviser):
+            return plain | {"advice": []}
+        return plain | {"advice": _plain(self.advice), "compiles": self.compiles + self._adviser.compiles}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -50,6 +79,9 @@ class Inspected(Result):
     fits: bool
     buffers: tuple[Buffer, ...] = field(repr=False)
     """The largest first."""
+
+    def to_dict(self, advice: bool = True) -> dict[str, Any]:
+        return super().to_dict(advice)
 
 
 def hardware_fields(target: Target, budget: Budget) -> dict[str, Any]:

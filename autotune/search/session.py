@@ -52,7 +52,7 @@ def _whole(workload: Workload, size: int, outcomes: Mapping[Program, Outcome]) -
 
 class Session:
     def __init__(self, target: Target, budget: Budget, cache: bool = True, progress: OnProgress | None = None) -> None:
-        self.target, self.budget = target, budget
+        self.target, self.budget, self.cache = target, budget, cache
         self.prober = Prober(target, cache)
         self._progress = progress
 
@@ -112,7 +112,8 @@ class Session:
             raise workload.nothing_fits(step, self.need(workload, step), self.budget)
         return answer
 
-    def _fields(self, workload: Workload, size: int, outcome: Outcome) -> dict[str, Any]:
+    def fields(self, workload: Workload, size: int, outcome: Outcome) -> dict[str, Any]:
+        """Those of a `Result`."""
         assert outcome.memory
         common = {"required_bytes": outcome.required, "compiles": self.compiles}
         return common | workload.describe(size, outcome.memory) | hardware_fields(self.target, self.budget)
@@ -120,7 +121,7 @@ class Session:
     def searched(self, workload: Workload, answer: Answer) -> dict[str, Any]:
         """The fields of a `Searched`."""
         found = {"limited_by": answer.limited_by, "next_required_bytes": answer.next_required}
-        return found | self._fields(workload, answer.size, self.need(workload, answer.size))
+        return found | self.fields(workload, answer.size, self.need(workload, answer.size))
 
     def measure(self, workload: Workload, size: int) -> dict[str, Any]:
         """The fields of an `Inspected`."""
@@ -130,4 +131,4 @@ class Session:
         if outcome.memory is None:
             raise workload.nothing_fits(size, outcome, self.budget)
         found = {"fits": self.fits(outcome), "buffers": tuple(workload.buffers(size, outcomes))}
-        return found | self._fields(workload, size, outcome)
+        return found | self.fields(workload, size, outcome)

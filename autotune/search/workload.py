@@ -1,16 +1,28 @@
 """What can be sized."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 from autotune.devices.budget import Budget
+from autotune.devices.target import Target
 from autotune.errors import NothingFitsError
 from autotune.search.compiler import Outcome
 from autotune.search.program import Buffer, Memory, Program
 
 
+class Alternative(NamedTuple):
+    change: str
+    workload: "Workload"
+    target: Target
+    budget: Budget
+
+
 class Workload(Protocol):
     """Programs that run one at a time, at any size. The size is usually the batch."""
+
+    @property
+    def step(self) -> int:
+        """Its sizes are the multiples of this."""
 
     def programs(self, size: int) -> Sequence[Program]: ...
 
@@ -28,5 +40,8 @@ class Workload(Protocol):
 
     def describe(self, size: int, memory: Memory) -> dict[str, Any]:
         """Its own fields of a result, with `batch_size` and `breakdown`."""
+
+    def alternatives(self, size: int, budget: Budget) -> Iterable[Alternative]:
+        """Changes that may lower its need."""
 
     def nothing_fits(self, size: int, outcome: Outcome, budget: Budget) -> NothingFitsError: ...

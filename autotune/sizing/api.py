@@ -1,16 +1,17 @@
 """`estimate` and `measure`."""
 
 from dataclasses import replace
-from typing import Literal, Unpack
+from typing import Any, Literal, Unpack
 
 from autotune.checkpoints.catalog import DEFAULT_MODEL
-from autotune.errors import AutotuneError, whole_number
+from autotune.errors import AutotuneError, NothingFitsError, whole_number
+from autotune.search.advice import Adviser
 from autotune.search.session import OnProgress, size_range
 from autotune.sizing.results import Estimate, Measurement
 from autotune.sizing.sessions import open_session
 from autotune.sizing.throughput import check_goal, fastest
 from autotune.workloads.generation import Generation
-from autotune.workloads.job import ModelLike, make_job
+from autotune.workloads.job import Job, ModelLike, make_job
 from autotune.workloads.options import Options
 
 
@@ -41,17 +42,45 @@ def estimate(
         cap = longest or job.checkpoint.config.context - job.max_input_length
         step = min(step, cap)
         job = replace(job, max_output_length=step)
+    return estimate_job(job, cap, step, batch_size, goal, progress)
+
+
+def estimate_job(
+    job: Job,
+    cap: int,
+    step: int,
+    batch_size: int | None = None,
+    goal: str = "memory",
+    progress: OnProgress | None = None,
+    advises: bool = True,
+) -> Estimate:
+    """`cap` and `step` are of the batch, or at a `batch_size` of the output's length."""
     job, session = open_session(job, batch_size or step, progress)
     workload = Generation(job, session.target, batch_size)
-    timings: tuple[dict[str, float], ...] = ()
+    multiple_of, timings = 1 if batch_size else step, tuple[dict[str, float], ...]()
+
+    def adviser(job: Job, batch: int, **options: Any) -> Adviser:
+        return Adviser(session, Generation(job, session.target, step=multiple_of), batch, **options)
+
     with session:
-        answer = session.largest(workload, cap, step)
+        try:
+            answer = session.largest(workload, cap, step)
+        except NothingFitsError as error:
+            if not advises:
+                raise
+            raise adviser(job, batch_size or step, cap=None, must_fit=True).added_to(error) from None
         if goal == "throughput":
             answer, timings = fastest(session, workload, answer, step)
         if session.target.is_local:
             workload.store(session, answer.size)
         fields = session.searched(workload, answer)
-    return Estimate(solved_for=solve, throughput=timings, _multiple_of=step if solve == "batch" else 1, **fields)
+    return Estimate(
+        solved_for="context" if batch_size else "batch",
+        throughput=timings,
+        _multiple_of=multiple_of,
+        _adviser=adviser(fields["_job"], fields["batch_size"], cap=None if batch_size else cap),
+        **fields,
+    )
 
 
 def measure(model: ModelLike, *, batch_size: int, **options: Unpack[Options]) -> Measurement:
@@ -59,4 +88,5 @@ def measure(model: ModelLike, *, batch_size: int, **options: Unpack[Options]) ->
     batch = whole_number("--batch-size", batch_size)
     job, session = open_session(make_job(model, **options), batch)
     with session:
-        return Measurement(**session.measure(Generation(job, session.target), batch))
+        workload = Generation(job, session.target)
+        return Measurement(_adviser=Adviser(session, workload, batch, None), **session.measure(workload, batch))

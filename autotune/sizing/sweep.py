@@ -6,8 +6,8 @@ from typing import Any
 
 from autotune.checkpoints.locate import locate
 from autotune.errors import AutotuneError, NothingFitsError
-from autotune.search.session import OnProgress
-from autotune.sizing.api import estimate
+from autotune.search.session import OnProgress, size_range
+from autotune.sizing.api import estimate_job
 from autotune.workloads.job import make_job
 
 MAX_POINTS = 1000
@@ -29,13 +29,14 @@ def sweep(
     ]
     if len(points) > MAX_POINTS:
         raise AutotuneError(f"A sweep has at most {MAX_POINTS} combinations; give fewer values.")
+    cap, step = size_range(search.get("max_batch_size"), search.get("multiple_of", 1))
     checkpoint: Any = locate(model)
     jobs = [make_job(checkpoint, **point, **options) for point in points]
     for job in sorted(
         jobs, key=lambda job: -job.spec.storage.shards
     ):  # The most first, as JAX counts its CPU devices once.
         job.target()
-    for point, job in zip(points, jobs, strict=True):
+    for job in jobs:
         row = {
             "model": checkpoint.name,
             "device": job.target().name,
@@ -44,7 +45,7 @@ def sweep(
         }
         row |= {"max_input_length": job.max_input_length, "max_output_length": job.max_output_length}
         try:
-            found = estimate(checkpoint, progress=progress, **search, **point, **options)
+            found = estimate_job(job, cap, step, progress=progress, advises=False)
         except NothingFitsError:
             yield row | dict.fromkeys(_FIGURES) | {"batch_size": 0, "limited_by": "memory"}
         else:

@@ -14,6 +14,7 @@ from autotune.workloads.generation import Generation
 
 if TYPE_CHECKING:
     from autotune.workloads.function.tune import Tuned
+    from autotune.workloads.training.fit import Fitted
 
 # Resident memory also grows by the runtime's own threads and code on their first use, whatever the batch.
 RUNTIME_BYTES = 16 * MIB
@@ -63,12 +64,12 @@ def _model_run(sized: Estimate | Measurement) -> tuple[Callable[[], dict[str, in
     return lambda: observe(target, run, sized.breakdown["weights"] if loaded else 0), session.compiles
 
 
-def _function_run(tuned: "Tuned") -> tuple[Callable[[], dict[str, int]], int]:
+def _function_run(tuned: "Tuned | Fitted") -> tuple[Callable[[], dict[str, int]], int]:
     import jax
 
     from autotune.workloads.function.trial import trial_arguments
 
-    executable, program = tuned._executable(), tuned._program
+    executable, program = tuned._executable.compiled, tuned._executable.program
 
     def run() -> dict[str, int]:
         values = trial_arguments(program.function, tuned._make_args(), executable)
@@ -77,14 +78,14 @@ def _function_run(tuned: "Tuned") -> tuple[Callable[[], dict[str, int]], int]:
     return run, 0
 
 
-def verify(sized: "Tuned | Estimate | Measurement") -> Verification:
-    """Run the batch of a result of `tune`, `estimate` or `measure` once, in this process, and observe its peak.
+def verify(sized: "Tuned | Fitted | Estimate | Measurement") -> Verification:
+    """Run the batch of a result of `tune`, `fit`, `estimate` or `measure` once, in this process, and observe its peak.
 
     A function gets what `make_args` returns, with made-up values for what is abstract; nothing of the caller's is
     donated or updated. A model that is not loaded gets random weights.
     """
-    if not (isinstance(sized, Estimate | Measurement) or (isinstance(sized, Result) and hasattr(sized, "compiled"))):
-        raise AutotuneError(f"verify takes what tune, estimate or measure returned, not {sized!r:.60}.")
+    if not (isinstance(sized, Estimate | Measurement) or (isinstance(sized, Result) and hasattr(sized, "_executable"))):
+        raise AutotuneError(f"verify takes what tune, fit, estimate or measure returned, not {sized!r:.60}.")
     if not sized.device_present:
         raise AutotuneError(f"This was sized for {sized.device}, which is only described; size it here to verify it.")
     if sized.required_bytes > sized.budget_bytes:
@@ -99,7 +100,7 @@ def verify(sized: "Tuned | Estimate | Measurement") -> Verification:
             raise
         observed, failure = {}, first_line(error)
     peak = max((size for gauge, size in observed.items() if gauge != WHOLE_CARD), default=0)
-    report = {key: value for key, value in sized.to_dict().items() if key != "buffers"}
+    report = {key: value for key, value in sized.to_dict(advice=False).items() if key != "buffers"}
     return Verification(
         batch_size=sized.batch_size,
         required_bytes=sized.required_bytes,

@@ -13,12 +13,14 @@ from autotune.engine.programs import Allocate, Block, Head, Stage, Stages, stage
 from autotune.engine.shapes import Shapes
 from autotune.errors import NothingFitsError
 from autotune.model.params import ArraySpec
-from autotune.search.buffers import KEPT
+from autotune.search.buffers import largest
 from autotune.search.compiler import Outcome
 from autotune.search.program import Buffer, Memory
 from autotune.search.session import Session
+from autotune.search.workload import Alternative
 from autotune.sizes import format_size
 from autotune.workloads.job import Job
+from autotune.workloads.smaller_jobs import smaller_jobs
 
 if TYPE_CHECKING:
     import jax
@@ -50,8 +52,8 @@ def _resident_arrays(shapes: Shapes) -> Iterator[tuple[str, ArraySpec, int]]:
 class Generation:
     """Its size is the batch, or else at a fixed `batch` the longest output."""
 
-    def __init__(self, job: Job, target: Target, batch: int | None = None) -> None:
-        self.job, self._target, self._batch = job, target, batch
+    def __init__(self, job: Job, target: Target, batch: int | None = None, step: int = 1) -> None:
+        self.job, self._target, self._batch, self.step = job, target, batch, step
         self.stages = functools.cache(self._stages)
 
     def _job_at(self, size: int) -> Job:
@@ -105,7 +107,7 @@ class Generation:
         found = [Buffer("argument", name, shape, n, n * each) for (name, shape, each), n in counts.items()]
         _, neediest = max(outcomes.items(), key=lambda pair: _during_a_call(pair[0], pair[1].memory))  # type: ignore[arg-type]
         found += [buffer for buffer in neediest.buffers if buffer.kind != "argument"]
-        return sorted(found, key=lambda buffer: (-buffer.bytes, buffer.kind, buffer.name))[:KEPT]
+        return largest(found)
 
     def describe(self, size: int, memory: Memory) -> dict[str, Any]:
         job, shapes = self._job_at(size), self.shapes(size)
@@ -124,6 +126,14 @@ class Generation:
             "notes": job.notes,
             "_job": job,
         }
+
+    def alternatives(self, size: int, budget: Budget) -> Iterator[Alternative]:
+        for change, job in smaller_jobs(self.job, self._target, size, budget):
+            same = job.spec.storage.shards == self._target.count
+            target = self._target if same else job.target()
+            yield Alternative(
+                change, Generation(job, target, step=self.step), target, budget if same else job.budget(target)
+            )
 
     def nothing_fits(self, size: int, outcome: Outcome, budget: Budget) -> NothingFitsError:
         shapes, spec = self.shapes(size), self.job.spec

@@ -79,8 +79,8 @@ def test_an_unchanged_project_passes_elsewhere_with_the_same_baseline_and_no_com
     ("file", "old", "new", "named"),
     [
         ("program.py", "jnp.int8", "jnp.float32", r"argument args\[0\] f32\[\d+,1024,64\]"),
-        ("helper.py", "x[:, -1:]", "x", r"temporary .*dot_general f32\[(\d+,64|\d{4,}),4096\]"),
-        ("program.py", '{"donate_argnums": 0}', "{}", r"output .*s8\[\d+,1024,64\]"),
+        ("helper.py", "x[:, -1:]", "x", r"temporary \(at helper.py:2\) .*dot_general f32\[(\d+,64|\d{4,}),4096\]"),
+        ("program.py", '{"donate_argnums": 0}', "{}", r"output .*result.* s8\[\d+,1024,64\]"),
     ],
     ids=["cache in float32", "logits for every position", "lost donation"],
 )
@@ -91,6 +91,8 @@ def test_a_planted_fault_is_caught_and_named(file, old, new, named, project):
     for check in json.loads(done.stdout)["checks"]:
         assert check["status"] == "regressed"
         assert any(re.fullmatch(named, change["what"]) for change in check["changes"]), check["changes"]
+        assert all(change["change"] for change in check["changes"][1:])
+        assert ("donate argument 0" in [each["change"] for each in check["advice"]]) == (new == "{}")
 
 
 def test_the_life_of_a_baseline(models, invoke):

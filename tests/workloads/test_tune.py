@@ -201,3 +201,21 @@ def test_only_the_compilers_refusal_of_a_size_means_that_it_does_not_fit(message
         autotune.tune(jnp.sin, rows, memory="1MiB", max_batch_size=1)
     assert (isinstance(caught.value, NothingFitsError), message[:20] in str(caught.value)) == (too_large, True)
     assert not list(empty_cache.rglob("*.val"))
+
+
+@pytest.mark.parametrize("way", ["abstract", "device_put", "in_shardings", "out_shardings", "shard_map", "explicit"])
+def test_a_batch_that_is_sharded_gets_its_multiple_by_itself(way):
+    mesh = jax.make_mesh((4,), ("data",)) if way == "explicit" else Mesh(np.array(jax.devices()), ("data",))
+    rows = NamedSharding(mesh, P("data"))
+    function = jax.shard_map(jnp.tanh, mesh=mesh, in_specs=rows.spec, out_specs=rows.spec)
+    options = {way: rows} if way.endswith("shardings") else {}
+
+    def make_args(batch):
+        if way in ("device_put", "explicit"):
+            return jax.device_put(jnp.zeros((batch, 100)), rows)
+        return jax.ShapeDtypeStruct((batch, 100), "float32", sharding=rows if way == "abstract" else None)
+
+    call = function if way == "shard_map" else jnp.tanh, make_args
+    assert autotune.tune(*call, memory="1MiB", max_batch_size=47, multiple_of=3, **options).batch_size == 36
+    with pytest.raises(AutotuneError, match="use a multiple of 4"):
+        autotune.measure_function(*call, batch_size=6, **options)

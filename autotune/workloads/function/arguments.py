@@ -10,6 +10,7 @@ import numpy as np
 from jax.sharding import NamedSharding
 
 from autotune.errors import AutotuneError
+from autotune.workloads.function.nnx_graph import path_name
 
 
 def is_array(leaf: Any) -> bool:
@@ -54,6 +55,11 @@ class Static:
     """Hides an argument from the pytree functions, so that all of it is built into the program."""
 
     value: Any
+
+
+def input_name(path: Sequence[Any]) -> str:
+    """Of a place among a call's inputs, which are the function, its arguments and its keyword arguments."""
+    return ("fn", "args", "kwargs")[path[0].idx] + path_name(path[1:]) if path else "the call"
 
 
 def positions(name: str, numbers: int | Sequence[int], count: int) -> set[int]:
@@ -101,6 +107,13 @@ class Leaf:
         extended = jax.dtypes.issubdtype(self.dtype, jax.dtypes.extended)
         bits = 8 * self.dtype.itemsize if extended else jax.dtypes.itemsize_bits(self.dtype)
         return int(np.prod(shape, dtype=object)) * bits // 8
+
+
+def loaded_bytes(leaves: Iterable[Leaf], platform: str) -> int:
+    """What those that are already on a device of the platform hold on each."""
+    on_device = [leaf for leaf in leaves if leaf.loaded is not None]
+    here = [leaf for leaf in on_device if next(iter(leaf.sharding.device_set)).platform == platform]
+    return sum({leaf.loaded: leaf.device_bytes for leaf in here}.values())
 
 
 def describe(make_tree: Callable[[], Any]) -> tuple[list[Leaf], Split]:

@@ -3,7 +3,6 @@
 import functools
 import threading
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, ParamSpec, TypeVar
 
 import jax
@@ -26,7 +25,7 @@ R = TypeVar("R")
 
 def _signature(values: Sequence[Any], rest: Split) -> tuple[Any, ...]:
     """Differs wherever two calls need different executables."""
-    types = tuple(replace(leaf, loaded=None) for leaf in map(Leaf.of, values))
+    types = tuple((a.shape, a.dtype, a.weak_type, a.sharding if a.committed else None) for a in map(Leaf.of, values))
     kinds = tuple(type(each.value if isinstance(each, Static) else each) for each in rest.static)  # 1 equals 1.0.
     # Any of JAX's settings may change a trace, and the default device is one of them.
     ambient = tuple(map(str, jax.config.values.values())), ambient_mesh(), jax.sharding.get_abstract_mesh()
@@ -36,6 +35,16 @@ def _signature(values: Sequence[Any], rest: Split) -> tuple[Any, ...]:
     except TypeError as error:
         raise AutotuneError(f"Static arguments must be hashable ({error}); use tuples and frozen classes.") from error
     return signature
+
+
+def signature_of(
+    fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: JitOptions
+) -> tuple[Any, list[Any]]:
+    """Of a call, with its traced values. It is made within `nnx_graph.updating`."""
+    own, *given = pure_inputs(fn, args, kwargs, options)
+    (own_values, own_rest), (values, rest) = split(own), split(given)
+    values = [*own_values, *values]
+    return (own_rest.structure, _signature(values, rest)), values  # A module's mode is in its structure.
 
 
 def cached_jit(
@@ -65,10 +74,7 @@ def cached_jit(
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((fn, args, kwargs))):
             return fn(*args, **kwargs)  # Inside another transformation it becomes part of that program.
         with nnx_graph.updating():
-            own, *given = pure_inputs(fn, args, kwargs, options)
-            (own_values, own_rest), (values, rest) = split(own), split(given)
-            values = [*own_values, *values]
-            signature = own_rest.structure, _signature(values, rest)  # A module's mode is in its structure.
+            signature, values = signature_of(fn, args, kwargs, options)
             with preparing:
                 if signature not in ready:
                     ready[signature] = prepare(args, kwargs)

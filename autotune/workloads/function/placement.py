@@ -35,7 +35,10 @@ class Placement:
     donate: tuple[int, ...]
 
     @staticmethod
-    def of(leaves: Sequence[Leaf], out_shardings: Sequence[Any] = (), donate: Sequence[int] = ()) -> "Placement":
+    def of(
+        leaves: Sequence[Leaf], out_shardings: Sequence[Any] = (), donate: Sequence[int] = (), other: Any = None
+    ) -> "Placement":
+        """`other` is the mesh to take where no sharding names one."""
         shardings = [*(leaf.sharding for leaf in leaves), *out_shardings]
         if any(isinstance(each, PartitionSpec) for each in shardings):
             raise AutotuneError("A PartitionSpec names no mesh; wrap it in NamedSharding(mesh, spec).")
@@ -43,7 +46,7 @@ class Placement:
         if len(meshes) > 1:
             raise AutotuneError("The shardings name more than one mesh; put them all on the same one.")
         mesh = meshes.pop() if meshes else jax.sharding.get_abstract_mesh()
-        if mesh.empty and (ambient := ambient_mesh()):
+        if mesh.empty and (ambient := other or ambient_mesh()):
             mesh = ambient.abstract_mesh
 
         def spec(sharding: Any) -> tuple[PartitionSpec, str | None] | None:
@@ -93,6 +96,7 @@ class ExportedProgram:
     exported: bytearray
     placement: Placement
     argument_names: Sequence[str]
+    output_names: Sequence[str]
     argument_bytes: int
     constant_bytes: int
     compiler_options: Mapping[str, Any]
@@ -111,10 +115,10 @@ class ExportedProgram:
                 f"The function cannot be compiled for an absent device ({first_line(error)}); "
                 "take out host callbacks such as jax.debug.print."
             ) from error
-        sizes = program.argument_bytes, program.constant_bytes
+        facts = program.argument_names, program.output_names, program.argument_bytes, program.constant_bytes
         # The child takes types from the export, since those of random keys do not pickle.
         portable = replace(placement, inputs=())
-        return ExportedProgram(exported, portable, program.argument_names, *sizes, dict(program.compiler_options))
+        return ExportedProgram(exported, portable, *facts, dict(program.compiler_options))
 
     def lower(self, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
         exported = jax.export.deserialize(self.exported)

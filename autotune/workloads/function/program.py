@@ -12,7 +12,9 @@ import numpy as np
 from autotune.devices.local import devices_of
 from autotune.devices.target import Target
 from autotune.search.scratch import plan_keeping_options
+from autotune.search.sources import user_line
 from autotune.workloads.function.arguments import Leaf
+from autotune.workloads.function.kernels import check_kernels, pallas_error
 from autotune.workloads.function.placement import ExportedProgram
 from autotune.workloads.function.traced import TracedFunction
 
@@ -36,6 +38,10 @@ class FunctionProgram:
         return self.function.argument_names
 
     @property
+    def output_names(self) -> Sequence[str]:
+        return self.function.output_names
+
+    @property
     def argument_bytes(self) -> int:
         return sum(leaf.device_bytes for leaf in self.function.leaves)
 
@@ -55,11 +61,19 @@ class FunctionProgram:
     @functools.cached_property
     def _lowered(self) -> jax.stages.Lowered:
         """Lowering before every load also starts LAPACK, without which a stored CPU executable that uses it crashes."""
-        placement, flat = self.function.placement, self.function.flat_function()
-        if self.target.is_local:
-            return placement.lower(flat, devices_of(self.target))
-        traced = placement.jit(flat, None).trace(*placement.abstract_arguments(None))
-        return traced.lower(lowering_platforms=(self._platform,))
+        function, placement, flat = self.function, self.function.placement, self.function.flat_function()
+        devices = devices_of(self.target) if self.target.is_local else None
+        try:
+            if devices:
+                return placement.lower(flat, devices)
+            traced = placement.jit(flat, None).trace(*placement.abstract_arguments(None))
+            lowered = traced.lower(lowering_platforms=(self._platform,))
+        except Exception as error:
+            if function.has_kernels:
+                raise pallas_error(function.name, self.target, error) from error
+            raise
+        check_kernels(function.name, self.target, lowered.as_text())
+        return lowered
 
     @functools.cached_property
     def _identity(self) -> dict[str, Any]:
@@ -70,6 +84,14 @@ class FunctionProgram:
 
     def identity(self) -> Mapping[str, Any]:
         return self._identity
+
+    @functools.cached_property
+    def _labels(self) -> str:
+        names = [*self.argument_names, *self.output_names, *map(user_line, self.function.stacks())]
+        return hashlib.sha256(repr(names).encode()).hexdigest()
+
+    def labels(self) -> str:
+        return self._labels
 
     def lower(self, devices: Sequence[jax.Device]) -> jax.stages.Lowered:
         return self._lowered

@@ -10,7 +10,17 @@ from jax.sharding import NamedSharding
 from autotune.errors import AutotuneError, first_line
 from autotune.sizes import KIB
 from autotune.workloads.function import nnx_graph
-from autotune.workloads.function.arguments import Leaf, Static, describe, hide_static, positions, split
+from autotune.workloads.function.arguments import (
+    Leaf,
+    Split,
+    Static,
+    describe,
+    hide_static,
+    input_name,
+    positions,
+    split,
+)
+from autotune.workloads.function.kernels import PALLAS, explaining_cudnn
 from autotune.workloads.function.placement import Placement, ambient_mesh
 
 # Closed-over arrays above this size become arguments, so that they are counted, and never stored or compiled in.
@@ -40,15 +50,22 @@ def _per_leaf(name: str, prefix: Any, tree: Any) -> list[Any]:
     return spread
 
 
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    """Every array built into a jaxpr, at any depth."""
-    yield from getattr(jaxpr, "consts", ())
+def _jaxprs(jaxpr: Any) -> Iterator[Any]:
+    """It, and those inside it at any depth. A Pallas kernel's is left out: its constants are not arrays."""
+    yield jaxpr
     for equation in jaxpr.eqns:
-        yield from (var.val for var in equation.invars if hasattr(var, "val") and var.aval.shape)
-        for parameter in equation.params.values():
+        for parameter in equation.params.values() if equation.primitive.name not in PALLAS else ():
             for inner in parameter if isinstance(parameter, tuple | list) else [parameter]:
                 if hasattr(inner, "eqns"):
-                    yield from _constants(inner)
+                    yield from _jaxprs(inner)
+
+
+def _constants(outermost: Any) -> Iterator[Any]:
+    """Every array built into a jaxpr."""
+    for jaxpr in _jaxprs(outermost):
+        yield from getattr(jaxpr, "consts", ())
+        for equation in jaxpr.eqns:
+            yield from (var.val for var in equation.invars if hasattr(var, "val") and var.aval.shape)
 
 
 def _donated_by_inner_jit(jaxpr: Any) -> list[bool]:
@@ -82,7 +99,15 @@ class TracedFunction:
     """
 
     leaves: list[Leaf]
+    hoisted: list[Any]
     argument_names: list[str]
+    argument_numbers: list[int | None]
+    """For each leaf, the positional argument that holds it."""
+    inputs: Split
+    result: Split
+    output_names: list[str]
+    updated_count: int
+    """How many of the outputs are the new state of objects. They come before the result's."""
     _donated: list[bool]
     _out_shardings: list[Any]
     _unchanged: dict[int, int]
@@ -94,43 +119,48 @@ class TracedFunction:
         make_args: Callable[[], Sequence[Any]],
         options: JitOptions,
         kwargs: Mapping[str, Any] | None = None,
+        like: "TracedFunction | None" = None,
     ) -> None:
+        """With `like`, the arrays are taken to be as that function's are."""
         self.name = getattr(fn, "__name__", type(fn).__name__)
         self.options, self.fn = options, fn
         self._mesh = ambient_mesh()
-        with nnx_graph.updating():
+        with nnx_graph.updating(), explaining_cudnn(self.name):
             self._describe(make_args, kwargs or {})
+            if like:
+                self.leaves, self._mesh = like.leaves[len(like.hoisted) :], like._mesh
             closed = jax.jit(self._program).trace(*Placement.of(self.leaves).abstract_arguments(None)).jaxpr
         if any(isinstance(value, jax.Ref) for value in _constants(closed)):
             raise AutotuneError(f"{self.name} uses a jax.Ref from outside; take its array, and return the new one.")
-        self._closed = closed
+        self._closed, self.outputs = closed, closed.out_avals
         self._large = [Leaf.of(value).device_bytes > _LARGEST_CONSTANT for value in closed.consts]
         self.hoisted = [value for value, flag in zip(closed.consts, self._large, strict=True) if flag]
         self.leaves = [*map(Leaf.of, self.hoisted), *self.leaves]
         self.argument_names = [*["closed over"] * len(self.hoisted), *self.argument_names]
+        self.argument_numbers = [*[None] * len(self.hoisted), *self.argument_numbers]
         inner, kept = _donated_by_inner_jit(closed), {*range(self._own_count), *self._unchanged.values()}
         donate = [len(self.hoisted) + n for n, flag in enumerate(self._donated) if flag or (inner[n] and n not in kept)]
-        self.placement = Placement.of(self.leaves, self._out_shardings, donate)
+        self._mesh = self._mesh or next(self._inner_meshes(), None)
+        self.placement = Placement.of(self.leaves, self._out_shardings, donate, self._mesh)
         hoisted_ids = set(map(id, self.hoisted))
         self.constants = list({id(c): c for c in _constants(closed) if id(c) not in hoisted_ids}.values())
 
     def _describe(self, make_args: Callable[[], Sequence[Any]], kwargs: Mapping[str, Any]) -> None:
         options = self.options
-        leaves, self._inputs = describe(lambda: pure_inputs(self.fn, make_args(), kwargs, options))
-        own, args, named = self._inputs.join(leaves)
+        leaves, self.inputs = describe(lambda: pure_inputs(self.fn, make_args(), kwargs, options))
+        own, args, named = self.inputs.join(leaves)
         paths = [path for path, leaf in jax.tree.leaves_with_path((own, args, named)) if isinstance(leaf, Leaf)]
         self._own_count = sum(path[0].idx == 0 for path in paths)
         if options.in_shardings is not None:
             leaves[self._own_count :] = _with_shardings(args, named, nnx_graph.like_inputs(options.in_shardings))
         self.leaves = leaves
         donated = positions("donate_argnums", options.donate_argnums, len(args))
-        self._donated = [path[0].idx == 1 and path[1].idx in donated for path in paths]
-        self.argument_names = [
-            ("fn{}", "args{}", "keyword argument")[path[0].idx].format(nnx_graph.path_name(path[1:])) for path in paths
-        ]
+        self.argument_numbers = [path[1].idx if path[0].idx == 1 else None for path in paths]
+        self._donated = [number in donated for number in self.argument_numbers]
+        self.argument_names = list(map(input_name, paths))
 
     def _program(self, *values: Any) -> tuple[Any, ...]:
-        inputs = nnx_graph.to_objects(self._inputs.join(values), inner=True)
+        inputs = nnx_graph.to_objects(self.inputs.join(values), inner=True)
         fn, args, kwargs = inputs
         result = fn(*(arg.value if isinstance(arg, Static) else arg for arg in args), **kwargs)
         updated, result = nnx_graph.to_pure((nnx_graph.only_objects(inputs), result))
@@ -139,7 +169,10 @@ class TracedFunction:
         # What an object still holds of its own arrays need not be written out again, unless the caller gave those up.
         kept = {id(value): n for n, value in enumerate(values) if not self._donated[n]}
         self._unchanged = {at: kept[id(leaf)] for at, leaf in enumerate(leaves[:count]) if id(leaf) in kept}
-        asked = split(result)[1].pick(_per_leaf("out_shardings", self.options.out_shardings, result))
+        self.result, self.updated_count = split(result)[1], count - len(self._unchanged)
+        paths = self.result.pick(path for path, _ in jax.tree.leaves_with_path(result))
+        self.output_names = ["updated module"] * self.updated_count + [f"result{nnx_graph.path_name(p)}" for p in paths]
+        asked = self.result.pick(_per_leaf("out_shardings", self.options.out_shardings, result))
         shardings = [None] * count + asked
         self._out_shardings = [each for at, each in enumerate(shardings) if at not in self._unchanged]
         return tuple(leaf for at, leaf in enumerate(leaves) if at not in self._unchanged)
@@ -154,22 +187,24 @@ class TracedFunction:
 
         return program
 
-    def call(self, executable: Callable[..., Any], args: Sequence[Any]) -> Any:
-        with nnx_graph.updating():
-            values, rest = split(pure_inputs(self.fn, args, {}, self.options))
-            if rest != self._inputs:
-                raise AutotuneError(
-                    f"These arguments differ in structure or in a static value from those that {self.name} was tuned "
-                    "with; pass what make_args describes."
-                )
-            first = len(self.hoisted)
-            for name, value, leaf in zip(self.argument_names[first:], values, self.leaves[first:], strict=True):
-                if (got := Leaf.of(value)).shape != leaf.shape or got.dtype != leaf.dtype:
-                    raise AutotuneError(
-                        f"{name} is {got.dtype}{list(got.shape)} but {self.name} was compiled for "
-                        f"{leaf.dtype}{list(leaf.shape)}; pad or cast it."
-                    )
-            return self.run(executable, values)
+    def equations(self) -> Iterator[Any]:
+        return (equation for jaxpr in _jaxprs(self._closed) for equation in jaxpr.eqns)
+
+    @property
+    def has_kernels(self) -> bool:
+        return any(equation.primitive.name in PALLAS for equation in self.equations())
+
+    def _inner_meshes(self) -> Iterator[Any]:
+        """Those that a `shard_map` or a sharding constraint names."""
+        for equation in self.equations():
+            if equation.primitive.name in ("shard_map", "sharding_constraint"):
+                mesh = equation.params.get("mesh") or getattr(equation.params["sharding"], "mesh", None)
+                yield from [mesh] if mesh is not None and mesh.size > 1 else []
+
+    def stacks(self) -> Iterator[Iterator[tuple[str, int]]]:
+        """For each operation, the files and lines that it was called from, the innermost first."""
+        tracebacks = filter(None, (equation.source_info.traceback for equation in self.equations()))
+        return (((frame.file_name, frame.line_num) for frame in traceback.frames) for traceback in tracebacks)
 
     def run(self, executable: Callable[..., Any], values: Sequence[Any]) -> Any:
         """Within the `nnx_graph.updating` in which `values` were taken from the call, whose objects it updates."""
@@ -187,8 +222,3 @@ class TracedFunction:
                 return list(mesh.devices.flat)
         single = (list(each.device_set) for each in shardings if each and not meshes)
         return next(single, None)
-
-    def loaded_bytes(self, platform: str) -> int:
-        on_device = [leaf for leaf in self.leaves if leaf.loaded is not None]
-        here = [leaf for leaf in on_device if next(iter(leaf.sharding.device_set)).platform == platform]
-        return sum({leaf.loaded: leaf.device_bytes for leaf in here}.values())

@@ -5,13 +5,13 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import jax
-
 from autotune.devices.resolve import Device, Hardware, Size
-from autotune.errors import warn, whole_number
+from autotune.errors import NothingFitsError, warn, whole_number
+from autotune.search.advice import Adviser
+from autotune.search.bracket import DEFAULT_CAP
 from autotune.search.results import Inspected, Searched
 from autotune.search.session import OnProgress, Session, size_range
-from autotune.workloads.function.program import FunctionProgram
+from autotune.workloads.function.executable import Executable
 from autotune.workloads.function.traced import JitOptions
 from autotune.workloads.function.workload import FunctionWorkload, MakeArgs
 
@@ -23,13 +23,12 @@ class Tuned(Searched):
     function: str
     notes: tuple[str, ...] = ()
     """What the figures may leave out."""
-    _program: FunctionProgram = field(repr=False, compare=False)
-    _executable: Callable[[], jax.stages.Compiled] = field(repr=False, compare=False)
+    _executable: Executable = field(repr=False, compare=False)
     _make_args: Callable[[], Sequence[Any]] = field(repr=False, compare=False)
 
     def compiled(self, *args: Any) -> Any:
         """Run the executable that was sized, on arguments like `make_args(batch_size)`."""
-        return self._program.function.call(self._executable(), args)
+        return self._executable(*args)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,21 +61,22 @@ def tune(
     cap, step = size_range(max_batch_size, multiple_of)
     options = JitOptions(donate_argnums, static_argnums, in_shardings, out_shardings, compiler_options or {})
     workload = FunctionWorkload(fn, make_args, options, Hardware(device, memory, headroom), step)
+    cap, step = workload.cap(cap), workload.step
     with Session(workload.target, workload.budget, cache, progress) as session:
-        answer = session.largest(workload, cap, step)
+        try:
+            answer = session.largest(workload, cap, step)
+        except NothingFitsError as error:
+            raise Adviser(session, workload, step, cap, must_fit=True).added_to(error) from None
         smallest = session.need(workload, step).required or 0
         fields = session.searched(workload, answer)
     if answer.limited_by == "cap" and answer.size > 8 * step and answer.required <= smallest:
         warn(f"The memory of {workload.name} does not grow with the batch, so the answer is the cap; check make_args.")
-    program = workload.program(answer.size)
-
-    @functools.cache
-    def executable() -> jax.stages.Compiled:
-        with session:
-            return session.prober.executables([program])[0]
-
-    make_own_args = functools.partial(workload.args, answer.size)
-    return Tuned(_program=program, _executable=executable, _make_args=make_own_args, **fields)
+    return Tuned(
+        _executable=Executable(session, workload.program(answer.size)),
+        _make_args=functools.partial(workload.args, answer.size),
+        _adviser=Adviser(session, workload, answer.size, cap),
+        **fields,
+    )
 
 
 def measure_function(
@@ -97,6 +97,9 @@ def measure_function(
     """What `fn(*make_args(batch_size))` needs, and its largest buffers."""
     batch_size = whole_number("--batch-size", batch_size)
     options = JitOptions(donate_argnums, static_argnums, in_shardings, out_shardings, compiler_options or {})
-    workload = FunctionWorkload(fn, make_args, options, Hardware(device, memory, headroom), batch_size)
+    workload = FunctionWorkload(fn, make_args, options, Hardware(device, memory, headroom), batch_size, exact=True)
     with Session(workload.target, workload.budget, cache) as session:
-        return FunctionMeasurement(**session.measure(workload, batch_size))
+        # What is free on the CPU changes by the minute, and a largest batch with it.
+        cap = None if memory is None and workload.target.platform == "cpu" else max(DEFAULT_CAP, batch_size)
+        adviser = Adviser(session, workload, batch_size, cap)
+        return FunctionMeasurement(_adviser=adviser, **session.measure(workload, batch_size))

@@ -1,7 +1,9 @@
 """A user's function as a workload."""
 
+import copy
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import jax
@@ -13,7 +15,12 @@ from autotune.devices.target import Target
 from autotune.errors import AutotuneError, NothingFitsError, first_line, warn
 from autotune.search.compiler import Outcome
 from autotune.search.program import Buffer, Memory
+from autotune.search.workload import Alternative
 from autotune.sizes import format_size
+from autotune.workloads.function.arguments import loaded_bytes
+from autotune.workloads.function.donation import donations
+from autotune.workloads.function.kernels import as_on
+from autotune.workloads.function.multiples import smallest_size
 from autotune.workloads.function.program import FunctionProgram
 from autotune.workloads.function.traced import JitOptions, TracedFunction
 
@@ -31,17 +38,49 @@ class FunctionWorkload:
     """Its arguments decide the target, and the budget too where they are already on the device."""
 
     def __init__(
-        self, fn: Callable[..., Any], make_args: MakeArgs, options: JitOptions, hardware: Hardware, first: int
+        self,
+        fn: Callable[..., Any],
+        make_args: MakeArgs,
+        options: JitOptions,
+        hardware: Hardware,
+        first: int,
+        kwargs: Mapping[str, Any] | None = None,
+        exact: bool = False,
     ) -> None:
+        """Its sizes are multiples of `first`, or else that is the `exact` size in question."""
         if not (callable(fn) and callable(make_args)):
             raise AutotuneError("Give a function, then a function from a batch size to its arguments.")
         local_devices()  # Before the user's code can start JAX with plugins that have no hardware.
-        self._fn, self._make_args, self._options = fn, make_args, options
-        self._traced = functools.cache(self._trace)
+        self._fn, self._make_args, self._options, self._kwargs = fn, make_args, options, kwargs
+        self._hardware, self._first = hardware, 1 if exact else first
         self.program = functools.cache(self._program)
-        function = self._traced(first)
-        self.name, self.target = function.name, target_for(function, hardware)
-        self.budget = hardware.budget(self.target, function.loaded_bytes(self.target.platform), "few")
+        size = smallest_size(self._checked, first)
+        if exact and size != first:
+            raise AutotuneError(f"The devices cannot divide a batch of {first}; use a multiple of {self.step}.")
+        program = self.program(size)
+        self.name, self.target = program.function.name, program.target
+        self._loaded = loaded_bytes(program.function.leaves, self.target.platform)
+        self.budget = hardware.budget(self.target, self._loaded, "few")
+
+    @functools.cached_property
+    def step(self) -> int:
+        return smallest_size(self._checked, self._first)
+
+    def cap(self, asked: int) -> int:
+        if asked < self.step:
+            raise AutotuneError(f"The devices divide only multiples of {self.step} rows; raise --max-batch-size.")
+        return asked
+
+    def budget_beside(self, loaded: int) -> Budget:
+        """Where abstract arguments stand for `loaded` bytes that are on the device."""
+        if loaded and self._hardware.memory is None:
+            return self._hardware.budget(self.target, self._loaded + loaded, "few")
+        return self.budget
+
+    def _checked(self, size: int) -> None:
+        """JAX finds that a sharding does not divide an array at any of these stages."""
+        program = self.program(size)
+        _ = program.argument_bytes, program.identity()
 
     def args(self, size: int) -> Sequence[Any]:
         made = self._make_args(size)
@@ -49,7 +88,7 @@ class FunctionWorkload:
 
     def _trace(self, size: int) -> TracedFunction:
         try:
-            return TracedFunction(self._fn, functools.partial(self.args, size), self._options)
+            return TracedFunction(self._fn, functools.partial(self.args, size), self._options, self._kwargs)
         except (jax.errors.JAXTypeError, jax.errors.JAXIndexError) as error:
             raise AutotuneError(
                 f"The function or make_args needs the value of a traced array ({first_line(error)}); "
@@ -57,7 +96,12 @@ class FunctionWorkload:
             ) from error
 
     def _program(self, size: int) -> FunctionProgram:
-        return FunctionProgram(self._traced(size), self.target, f"{self.name} at batch {size}")
+        function = self._trace(size)
+        target = getattr(self, "target", None) or target_for(function, self._hardware)
+        if function.has_kernels and not target.is_local:
+            with as_on(target):
+                function = self._trace(size)
+        return FunctionProgram(function, target, f"{function.name} at batch {size}")
 
     def programs(self, size: int) -> Sequence[FunctionProgram]:
         return [self.program(size)]
@@ -74,19 +118,30 @@ class FunctionWorkload:
     def buffers(self, size: int, outcomes: Mapping[FunctionProgram, Outcome]) -> Sequence[Buffer]:
         return outcomes[self.program(size)].buffers
 
-    def describe(self, size: int, memory: Memory) -> dict[str, Any]:
+    def warn_of_notes(self, memory: Memory | None) -> tuple[str, ...]:
         notes = tuple(
             f"{self.name} calls {operation}, whose own memory cannot be bounded and is not counted; "
             "`verify` on the real device shows the peak."
-            for operation in memory.scratch.unbounded
+            for operation in (memory.scratch.unbounded if memory else ())
         )
         for note in notes:
             warn(note)
+        return notes
+
+    def describe(self, size: int, memory: Memory) -> dict[str, Any]:
+        notes = self.warn_of_notes(memory)
         return {"function": self.name, "batch_size": size, "breakdown": memory.breakdown, "notes": notes}
+
+    def alternatives(self, size: int, budget: Budget) -> Iterator[Alternative]:
+        for change, numbers in donations(self.program(size).function):
+            other = copy.copy(self)
+            other._options = replace(self._options, donate_argnums=numbers)
+            other.program = functools.cache(other._program)
+            yield Alternative(change, other, self.target, budget)
 
     def nothing_fits(self, size: int, outcome: Outcome, budget: Budget) -> NothingFitsError:
         needs = f"needs {format_size(outcome.required)}" if outcome.required else f"is refused ({outcome.refusal})"
         return NothingFitsError(
             f"Nothing fits: {self.name} at batch {size} {needs} and the budget is {format_size(budget.bytes)}; "
-            "donate or shard its arguments, or give it more memory."
+            "donate or shard its arguments, or give it more memory. For a training step, autotune.fit finds a way."
         )

@@ -1,0 +1,1 @@
+"""`fit`: a training step at the batch that the user wants."""

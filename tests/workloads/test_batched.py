@@ -1,0 +1,79 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.sharding import Mesh, NamedSharding
+from jax.sharding import PartitionSpec as P
+
+import autotune
+from autotune import AutotuneError
+
+WEIGHTS = np.random.default_rng(0).standard_normal((16, 128), np.float32)
+ROWS = np.random.default_rng(1).standard_normal((5000, 16))
+
+
+def embed(weights, x):
+    hidden = jnp.tanh(x @ weights)
+    return {"vector": hidden[:, :4] / jnp.linalg.norm(hidden, axis=1, keepdims=True), "top": hidden.argmax(1)}
+
+
+def assert_embeds(found, rows):
+    assert all(type(each) is np.ndarray for each in found.values())
+    np.testing.assert_allclose(found["vector"], embed(WEIGHTS, rows)["vector"], atol=1e-5)
+    assert found["top"].shape == (len(rows),)
+
+
+def test_any_number_of_rows_runs_in_order_on_one_executable(empty_cache):
+    wrapped = autotune.batched(embed, memory="256KiB")
+    assert_embeds(wrapped(WEIGHTS, ROWS), ROWS)
+    chunk = wrapped.batch_size
+    assert 0.99 * 256 * 1024 < wrapped.required_bytes <= 256 * 1024 and wrapped.compiles > 0
+    for count in (1, chunk - 1, chunk, chunk + 1, 3 * chunk):
+        assert_embeds(wrapped(jnp.asarray(WEIGHTS), ROWS[-count:]), ROWS[-count:])
+        assert (wrapped.batch_size, wrapped.compiles) == (chunk, 0)
+    in_flight = chunk * (16 * 4 + 4 * 4 + 4)
+    alone = autotune.measure_function(embed, lambda n: (WEIGHTS, ROWS[:n]), batch_size=chunk)
+    assert wrapped.required_bytes == pytest.approx(alone.required_bytes + in_flight, abs=64)
+
+
+def test_a_few_rows_get_a_small_chunk_and_more_a_larger_one():
+    wrapped = autotune.batched(embed)
+    for count, chunk in ((5, 8), (100, 128), (3, 8)):
+        assert_embeds(wrapped(WEIGHTS, ROWS[:count]), ROWS[:count])
+        assert wrapped.batch_size == chunk
+
+
+def test_rows_may_be_several_trees_on_disk_or_on_the_device(tmp_path):
+    def scaled(pair, weights, ids, *, by):
+        return by * (pair["a"] @ weights + pair["b"][:, None]), ids
+
+    np.save(tmp_path / "rows.npy", ROWS)
+    pair = {"b": jnp.arange(5000.0), "a": np.load(tmp_path / "rows.npy", mmap_mode="r")}
+    found, ids = autotune.batched(scaled, batch_argnums=(2, 0), max_batch_size=999)(
+        pair, WEIGHTS, np.arange(5000), by=2
+    )
+    np.testing.assert_allclose(found, 2 * (ROWS @ WEIGHTS + np.arange(5000)[:, None]), atol=1e-2)
+    assert ids.tolist() == list(range(5000))
+
+
+def test_rows_are_divided_over_a_mesh():
+    rows = NamedSharding(Mesh(np.array(jax.devices()), ("data",)), P("data"))
+    wrapped = autotune.batched(embed, memory="256KiB", in_shardings=(None, rows))
+    assert_embeds(wrapped(WEIGHTS, ROWS[:4999]), ROWS[:4999])
+    assert wrapped.batch_size % 4 == 0
+
+
+@pytest.mark.parametrize(
+    ("function", "rows", "said"),
+    [
+        (jnp.sum, ROWS, r"no row axis of its own: result has shape \[\]"),
+        (lambda x: {"ok": x, "mean": x.mean(0)}, ROWS[:, :2], r"result\['mean'\] has shape \[2\]"),
+        (lambda x: x @ x.T, ROWS, "no row axis of its own"),
+        (jnp.tanh, ROWS[:0], "zero rows"),
+        (jnp.tanh, [1.0, 2.0], "make a list one array"),
+        (lambda pair: pair[0], (ROWS, ROWS[1:]), r"unequal rows: 5000 in args\[0\]\[0\] and 4999"),
+    ],
+)
+def test_what_cannot_be_chunked_is_refused(function, rows, said):
+    with pytest.raises(AutotuneError, match=said):
+        autotune.batched(function)(rows)
