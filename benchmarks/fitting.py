@@ -1,6 +1,6 @@
 """`fit` and `batched` beside loops written by hand: python -m benchmarks.fitting [NAME...]
 
-Each case runs in a process of its own, on Linux. A peer's loop is compiled with XLA's defaults, and fits if its plan does.
+Each case runs in a process of its own, on Linux. A peer's loop has XLA's default options, and fits if its plan does.
 """
 
 import functools
@@ -99,6 +99,28 @@ def by_hand(loss: Callable[..., Any], count: int) -> Callable[..., Any]:
     return jax.jit(step, donate_argnums=(0, 1))
 
 
+def from_the_host(loss: Callable[..., Any], count: int) -> tuple[Callable[..., Any], Any]:
+    """The same loop in Python, and the part of it that needs the most."""
+
+    @functools.partial(jax.jit, donate_argnums=0)
+    def add(total: Any, params: Any, batch: Any, number: int) -> Any:
+        some = jax.tree.map(lambda each: each.reshape(count, -1, *each.shape[1:])[number], batch)
+        return jax.tree.map(jnp.add, total, jax.grad(loss)(params, some))
+
+    @functools.partial(jax.jit, donate_argnums=(0, 1))
+    def update(params: Any, state: Any, total: Any) -> tuple[Any, Any]:
+        updates, state = OPTIMIZER.update(jax.tree.map(lambda each: each / count, total), state, params)
+        return optax.apply_updates(params, updates), state
+
+    def step(params: Any, state: Any, batch: Any) -> tuple[Any, Any]:
+        total = jax.tree.map(jnp.zeros_like, params)
+        for number in range(count):
+            total = add(total, params, batch, number)
+        return update(params, state, total)
+
+    return step, add
+
+
 def _planned(compiled: Any) -> int:
     plan = compiled.memory_analysis()
     return plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes - plan.alias_size_in_bytes
@@ -134,15 +156,21 @@ def train(name: str) -> dict[str, Any]:
     held = _bytes(given)
     peak = observe(local_target(), lambda: results.append(jax.block_until_ready(fitted.step(*given))), held)
     errors = jax.tree.map(lambda a, b: float(abs(a - b).max()), results[0][0], by_hand(loss, 1)(*start(), batch)[0])
-    counts = [count for count in range(2, 8 * plain + 1) if 8 * plain % count == 0]
-    loops = ((count, by_hand(loss, count).lower(*start(), batch).compile()) for count in counts if count <= 128)
-    steps = {f"{8 * plain // count} rows": loop for count, loop in loops if _planned(loop) <= BUDGET}
+    rows, steps = 8 * plain, {}
+    for count in [count for count in range(8, rows + 1) if rows % count == 0][:4]:
+        step, neediest = from_the_host(loss, count)
+        if _planned(neediest.lower(*start()[:1] * 2, batch, 0).compile()) + _bytes(start()[1]) <= BUDGET:
+            steps[f"Python loop of {rows // count} rows"] = step
+        # A scan's convolutions are twenty times as slow.
+        if name != "cnn" and _planned(scan := by_hand(loss, count).lower(*start(), batch).compile()) <= BUDGET:
+            steps[f"scan of {rows // count} rows"] = scan
     return {
         "largest_plain_batch": plain,
         "micro_batch_size": fitted.micro_batch_size,
         "compiles": fitted.compiles,
         "compiles_when_repeated": fit(memory=BUDGET).compiles,
-        "real_over_budget": peak["resident memory"] / BUDGET,
+        "growth_over_budget": (peak["resident memory"] - held) / BUDGET,
+        "with_arguments_over_budget": peak["resident memory"] / BUDGET,
         "largest_error": max(jax.tree.leaves(errors)),
     } | _race(
         {key: lambda step=step: step(*start(), batch) for key, step in (steps | {"autotune": fitted.step}).items()}
@@ -150,7 +178,7 @@ def train(name: str) -> dict[str, Any]:
 
 
 def embed(params: Any, images: jax.Array) -> jax.Array:
-    """In patches of 16 × 16."""
+    """In 16 patches."""
     patches = images.reshape(len(images), 4, 16, 4, 48).swapaxes(2, 3).reshape(len(images), 16, 768)
     return (jax.nn.gelu(patches @ params["patch"]) @ params["out"]).mean(1)
 
@@ -165,9 +193,7 @@ def over_rows() -> dict[str, Any]:
     def loop(rows: int) -> np.ndarray:
         return np.concatenate([np.asarray(jitted(params, images[at : at + rows])) for at in range(0, count, rows)])
 
-    sizes = [
-        n for n in (16, 64, 256, 512, 1024, 2048) if _planned(jitted.lower(params, images[:n]).compile()) <= BUDGET
-    ]
+    sizes = [n for n in (64, 256, 512, 1024) if _planned(jitted.lower(params, images[:n]).compile()) <= BUDGET]
     calls = {f"{rows} rows": functools.partial(loop, rows) for rows in sizes}
     return {
         "rows": count,

@@ -11,6 +11,7 @@ from autotune.checkpoints.base import Checkpoint
 from autotune.checkpoints.lookups import Lookup, pack, rounded, values_of
 from autotune.checkpoints.sources import Source, Tensor, sources
 from autotune.checkpoints.spellings import Entry, entries_of, lookups_of
+from autotune.devices.local import aligned_zeros
 from autotune.errors import AutotuneError
 from autotune.families.tensors import TensorNames, layouts
 from autotune.model.formats import OWN_FORMATS
@@ -20,7 +21,6 @@ from autotune.model.spec import ModelSpec
 if TYPE_CHECKING:
     from autotune.checkpoints.gguf_checkpoint import GgufCheckpoint
 
-_ALIGNMENT = 64
 _WEIGHTS_AT_ONCE = 2**18
 _REMEDY = "check that config.json and the weights are from the same model"
 # Buffers that follow from the config, and what rounds activations or the KV cache, which is not done as they say.
@@ -28,14 +28,6 @@ _UNUSED = (
     *("inv_freq", ".attn.bias", ".attn.masked_bias", "weight_shape", "activation_scale", "input_zero_point"),
     *("input_scale", "input_global_scale", ".q_scale", ".k_scale", ".v_scale", ".kv_scale", ".output_scale"),
 )
-
-
-def aligned_zeros(shape: tuple[int, ...], dtype: str) -> np.ndarray:
-    """JAX's CPU device takes over an aligned array instead of copying it."""
-    size = math.prod(shape) * np.dtype(dtype).itemsize
-    raw = np.zeros(size + _ALIGNMENT, np.uint8)
-    start = -raw.ctypes.data % _ALIGNMENT
-    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def _without_ones(shape: tuple[int, ...]) -> list[int]:

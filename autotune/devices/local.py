@@ -4,13 +4,14 @@ import contextlib
 import ctypes
 import functools
 import hashlib
+import math
 import os
 import platform as host_platform
 import sys
 from collections.abc import Iterator
 from importlib import metadata
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from autotune.devices.allocator import read_flags
 from autotune.devices.target import Platform, Target, has_compiler, nvidia_present, tpu_present
@@ -18,6 +19,9 @@ from autotune.errors import AutotuneError, first_line, warn
 
 if TYPE_CHECKING:
     import jax
+    import numpy as np
+
+_ALIGNMENT = 64
 
 
 def _requested_platforms() -> str:
@@ -122,6 +126,16 @@ def local_target(platform: str | None = None, count: int = 1) -> Target:
     if target.platform == "cpu" and not (platform or _requested_platforms()) and nvidia_present():
         warn("JAX does not see this machine's GPU, so the CPU is used; install the cuda extra, or pass --device cpu.")
     return target
+
+
+def aligned_zeros(shape: tuple[int, ...], dtype: Any) -> "np.ndarray":
+    """JAX's CPU device takes over an aligned array instead of copying it."""
+    import numpy as np
+
+    size = math.prod(shape) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + _ALIGNMENT, np.uint8)
+    start = -raw.ctypes.data % _ALIGNMENT
+    return raw[start : start + size].view(dtype).reshape(shape)
 
 
 def release_freed_memory() -> None:

@@ -26,7 +26,7 @@ _KERNELS = {
 }
 _THREAD_COUNTS = tuple(2**n for n in range(9))
 # glibc returns a larger block to the system when it is freed. A smaller one can stay with the thread that freed it.
-_KEPT_BY_MALLOC = 32 * MIB
+KEPT_BY_MALLOC = 32 * MIB
 # This much is left to the runtime's own allowance, so that a small program's figure is exactly the compiler's.
 _UNCOUNTED = 5 * MIB
 
@@ -46,6 +46,12 @@ class Scratch:
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         place = ((assumed_threads.get() or cores) - 1).bit_length()
         return self.by_threads[: place + 1][-1] if self.by_threads else 0
+
+
+def with_repeated_calls(scratch: Scratch, temporaries: int) -> Scratch:
+    """Each call may run on another thread, which then keeps its temporaries."""
+    kept = (max(0, (threads + 1) * min(temporaries, KEPT_BY_MALLOC) - _UNCOUNTED) for threads in _THREAD_COUNTS)
+    return Scratch(tuple(map(sum, itertools.zip_longest(scratch.by_threads, kept, fillvalue=0))), scratch.unbounded)
 
 
 def plan_keeping_options(stablehlo: str) -> Mapping[str, Any]:
@@ -81,7 +87,7 @@ def _peak(sizes: Mapping[Instruction, int], in_turn: Callable[[Instruction, Inst
             continue
         if chain := next((chain for chain in chains if all(in_turn(kernel, each) for each in chain)), None):
             chain.append(kernel)
-            on_a_thread += [sizes[kernel]] * (sizes[kernel] <= _KEPT_BY_MALLOC)
+            on_a_thread += [sizes[kernel]] * (sizes[kernel] <= KEPT_BY_MALLOC)
             continue
         chains.append([kernel])
         # These take their memory when they are queued, and do not wait for a free thread.

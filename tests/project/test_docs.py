@@ -38,10 +38,10 @@ def test_links_lead_somewhere_and_commands_parse(page):
 
 @pytest.mark.usefixtures("optimized_smollm")
 def test_the_library_examples_run(capsys):
-    for block in blocks(ROOT / "docs/library.md", "python"):
+    for block in blocks(ROOT / "docs/library.md", "python") + blocks(ROOT / "docs/fitting.md", "python"):
         exec(block, {})
     printed = capsys.readouterr().out
-    assert "Tokyo" in printed and "memory" in printed
+    assert "Tokyo" in printed and "memory" in printed and "micro-batches" in printed
 
 
 def test_the_check_examples_work(tmp_path):

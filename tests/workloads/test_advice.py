@@ -27,7 +27,7 @@ def test_advice_for_a_function_gives_the_figures_of_taking_it():
     plain, donated = (autotune.tune(step, make_args, memory="3MiB", donate_argnums=given) for given in ((), 0))
     [advice] = measured.advice
     assert (advice.batch_size, advice.required_bytes) == (donated.batch_size, donated.required_bytes)
-    assert advice.summary.startswith(f"donate argument 0: batch {plain.batch_size} becomes {donated.batch_size}; ")
+    assert advice.summary.startswith(f"donate argument 0: batch {plain.batch_size} becomes {donated.batch_size:,}; ")
     assert (plain.to_dict()["advice"], plain.advice[0].batch_size, donated.advice) == ([], donated.batch_size, ())
     assert pickle.loads(pickle.dumps(measured)) == measured
 

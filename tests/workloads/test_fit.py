@@ -1,5 +1,7 @@
+import functools
 import math
 import random
+import re
 
 import jax
 import jax.numpy as jnp
@@ -116,6 +118,35 @@ def test_each_micro_batch_has_its_own_draws_and_sums_keep_32_bits():
     after, _, _ = fitted.step(params, fitted.init(params), batch(1024))
     assert (int(after["count"]), after["w"].dtype) == (7, "bfloat16")
     assert (np.float32(after["w"]).mean(), np.float32(after["w"]).std()) == pytest.approx((-1, 1 / 32), abs=0.01)
+
+
+def test_convolutions_of_any_layout_give_the_plain_gradient():
+    @jax.checkpoint
+    def convolved(params, x):
+        x = jax.lax.conv_general_dilated(
+            x, params["grouped"], (2, 1), "SAME", rhs_dilation=(1, 2), feature_group_count=2
+        )
+        x = jax.lax.conv_transpose(
+            jax.nn.relu(x), params["wider"], (2, 2), "VALID", dimension_numbers=("NCHW", "HWIO", "NHWC")
+        )
+        return jnp.tanh(x).mean()
+
+    def images(rows):
+        return np.random.default_rng(0).standard_normal((rows, 4, 7, 5), np.float32)
+
+    params = {
+        "grouped": jnp.sin(jnp.arange(72.0)).reshape(6, 2, 3, 2),
+        "wider": jnp.cos(jnp.arange(72.0)).reshape(2, 2, 6, 3),
+    }
+    expected = jax.tree.map(jnp.subtract, params, jax.grad(convolved)(params, images(9)))
+    fitted = fit(9, convolved, params, images, max_batch_size=3, optimizer=optax.sgd(1.0))
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=1e-5),
+        fitted.step(params, fitted.init(params), images(9))[0],
+        expected,
+    )
+    layouts = set(re.findall(r"dim_labels=([\w>-]+)", fitted._executable.compiled.as_text()))
+    assert "b01f_01io->b01f" in layouts and not any(layout.startswith("bf01") for layout in layouts)
 
 
 def test_tied_weights_can_be_donated_and_a_step_can_be_verified():

@@ -6,6 +6,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from autotune.devices.local import local_devices
 from autotune.devices.resolve import Hardware
 from autotune.errors import AutotuneError, NothingFitsError
 from autotune.search.session import Session
@@ -46,7 +47,11 @@ class Steps:
         layout = self.layout
         returned = *shardings_of((layout.params, layout.state)), None
         options = JitOptions((0, 1), 3, None, returned, self.compiler_options)
-        step, arguments = make_step(self.loss, self.optimizer, layout), (layout.params, layout.state, layout.batch)
+        on_cpu = self.hardware.is_local and local_devices(self.hardware.local_platform)[0].platform == "cpu"
+        step, arguments = (
+            make_step(self.loss, self.optimizer, layout, on_cpu),
+            (layout.params, layout.state, layout.batch),
+        )
         return FunctionWorkload(
             step, lambda size: (*arguments, size), options, self.hardware, self.sizes[-1], exact=True
         )

@@ -11,6 +11,7 @@ from jax.sharding import NamedSharding
 
 from autotune.errors import AutotuneError
 from autotune.workloads.function.arguments import is_array
+from autotune.workloads.training.convolutions import with_fast_convolutions
 from autotune.workloads.training.layout import Layout, is_key
 from autotune.workloads.training.parameters import combine, evaluate, partition
 
@@ -66,7 +67,9 @@ def _micro_batch(layout: Layout, batch: Any, number: Any, size: int, rows: int) 
     return jax.tree.map(take, batch, layout.batch)
 
 
-def _accumulated(loss: Loss, layout: Layout, params: Any, batch: Any, size: int) -> tuple[jax.Array, Any, Any]:
+def _accumulated(
+    loss: Loss, layout: Layout, params: Any, batch: Any, size: int, on_cpu: bool
+) -> tuple[jax.Array, Any, Any]:
     """Each micro-batch counts by its rows. A short one starts the sums, so that it is over before the loop begins."""
     weights, rest = partition(params)
     others, static = eqx.partition(rest, is_array)
@@ -85,11 +88,13 @@ def _accumulated(loss: Loss, layout: Layout, params: Any, batch: Any, size: int)
     start = of(whole, left, others) if left else (0.0, zeros, others)
     # XLA unrolls a loop that it knows to run once, and could then hold two micro-batches' activations together.
     turns = lax.optimization_barrier(jnp.asarray(whole)) if whole == 1 else whole
-    value, gradient, others = lax.fori_loop(0, turns, add, start)
+    value, gradient, others = lax.fori_loop(0, turns, with_fast_convolutions(add) if on_cpu else add, start)
     return value, jax.tree.map(lambda each, weight: each.astype(weight.dtype), gradient, weights), others
 
 
-def make_step(loss: Loss, optimizer: Any, layout: Layout) -> Callable[[Any, Any, Any, int], tuple[Any, Any, Any]]:
+def make_step(
+    loss: Loss, optimizer: Any, layout: Layout, on_cpu: bool
+) -> Callable[[Any, Any, Any, int], tuple[Any, Any, Any]]:
     import optax
 
     def train_step(params: Any, state: Any, batch: Any, size: int) -> tuple[Any, Any, Any]:
@@ -97,7 +102,7 @@ def make_step(loss: Loss, optimizer: Any, layout: Layout) -> Callable[[Any, Any,
         if size == layout.rows:
             value, gradient, others = _gradient(loss, layout, params, batch, 1)
         else:
-            value, gradient, others = _accumulated(loss, layout, params, batch, size)
+            value, gradient, others = _accumulated(loss, layout, params, batch, size, on_cpu)
         updates, new_state = optax.with_extra_args_support(optimizer).update(gradient, state, weights, value=value)
         # The next step takes what this one gives, and an optimizer may widen its state.
         new_state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), new_state, state)
