@@ -79,6 +79,10 @@ def _lengths(checkpoint: Checkpoint, options: Options, measures_input: bool) -> 
     output = whole_number("--max-output-length", DEFAULT_LENGTH if given_output is None else given_output)
     if measures_input and output < checkpoint.config.context:
         prompt = checkpoint.config.context - output
+    if prompt + output > checkpoint.config.context < 2 * DEFAULT_LENGTH:  # The defaults are too long for it.
+        left = max(1, checkpoint.config.context - (given_input or given_output or checkpoint.config.context // 2))
+        output = given_output or left
+        prompt = given_input or max(1, checkpoint.config.context - output)
     if prompt + output > checkpoint.config.context:
         raise AutotuneError(
             f"{prompt} input and {output} output tokens are more than the {checkpoint.config.context} in the context "

@@ -8,6 +8,7 @@ import pytest
 import autotune
 from autotune import AutotuneError, NothingFitsError
 from autotune.sizing import throughput
+from autotune.workloads.job import make_job
 from tests.support import SMALL, SMOLLM, command_json, python, write_checkpoint
 
 MAIN_JOB = ["--dtype", "float32", "--max-input-length", 512, "--max-output-length", 128, "--top-logits", 8]
@@ -36,6 +37,14 @@ def test_estimating_needs_only_a_config_and_leaves_no_arrays(tiny, tmp_path, emp
     at, above = (autotune.measure(tiny, batch_size=found.batch_size + step, **SMALL) for step in (0, 8))
     assert (at.required_bytes, above.required_bytes) == (found.required_bytes, found.next_required_bytes)
     assert (at.fits, above.fits) == (True, False)
+
+
+@pytest.mark.parametrize(
+    ("given", "taken"), [((None, None), (512, 512)), ((None, 24), (1000, 24)), ((24, None), (24, 1000))]
+)
+def test_default_lengths_fit_a_short_context(given, taken):
+    job = make_job("gpt2", max_input_length=given[0], max_output_length=given[1])
+    assert (job.max_input_length, job.max_output_length) == taken
 
 
 def test_a_fine_tune_shares_the_executable(tiny, tmp_path):

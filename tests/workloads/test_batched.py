@@ -77,6 +77,7 @@ def test_rows_are_divided_over_a_mesh():
         (lambda x: {"ok": x, "mean": x.mean(0)}, ROWS[:, :2], r"result\['mean'\] has shape \[2\]"),
         (lambda x: x @ x.T, ROWS, "no row axis of its own"),
         (jnp.tanh, ROWS[:0], "zero rows"),
+        (jnp.tanh, np.array(["text"]), "give numbers"),
         (jnp.tanh, [1.0, 2.0], "make a list one array"),
         (lambda pair: pair[0], (ROWS, ROWS[1:]), r"unequal rows: 5000 in args\[0\]\[0\] and 4999"),
     ],

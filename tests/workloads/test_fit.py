@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
-from jax.sharding import NamedSharding
+from jax.sharding import AxisType, NamedSharding
 from jax.sharding import PartitionSpec as P
 
 import autotune
@@ -84,14 +84,24 @@ def test_a_step_is_sharded_over_devices(rows):
         assert leaf.addressable_shards[0].data.size == (3 if leaf.size == 3 else leaf.size // 4)
 
 
-def test_the_users_own_shardings_are_kept():
-    mesh = jax.make_mesh((2, 2), ("data", "model"))
+@pytest.mark.parametrize(
+    ("kind", "ambient"), [(AxisType.Auto, False), (AxisType.Explicit, False), (AxisType.Explicit, True)]
+)
+def test_the_users_own_shardings_are_kept(kind, ambient):
+    def placed(rows):
+        return jax.device_put(make_batch(rows), NamedSharding(mesh, P("data")))
+
+    def gathering(params, batch):
+        whole = jax.sharding.reshard(params, NamedSharding(mesh, P())) if kind == AxisType.Explicit else params
+        return loss(whole, batch)
+
+    mesh = jax.make_mesh((2, 2), ("data", "model"), axis_types=(kind, kind))
     params = make_params() | {"in": jax.device_put(make_params()["in"], NamedSharding(mesh, P(None, "model")))}
-    fitted = fit(
-        1000, params=params, make_batch=lambda n: jax.device_put(make_batch(n), NamedSharding(mesh, P("data")))
-    )
+    with jax.set_mesh(mesh if ambient else None):
+        fitted = fit(1002, gathering, params, placed)
+        fitted.step(again := make_params(), fitted.init(again), placed(1002))
     params, state = assert_trains_as_the_plain_step(fitted, params)
-    assert (fitted.device_count, fitted.micro_batch_size % 2) == (4, 0)
+    assert (fitted.device_count, fitted.micro_batch_size % 2, fitted.micro_batch_size < 1002) == (4, 0, True)
     assert params["in"].sharding.spec == optax.tree.get(state, "trace")["in"].sharding.spec == P(None, "model")
 
 

@@ -44,7 +44,14 @@ def measure(function, device):
     return autotune.measure_function(function, lambda rows: jnp.zeros((rows, 128)), batch_size=64, device=device)
 
 
-@pytest.mark.parametrize(("function", "device"), [(on_triton, "a6000"), (on_mosaic, "h100")])
+def in_a_shard_map(x):
+    mesh = jax.sharding.AbstractMesh(
+        (2,), ("rows",), abstract_device=jax.sharding.AbstractDevice("NVIDIA H100", None, "gpu")
+    )
+    return jax.shard_map(on_triton, mesh=mesh, in_specs=jax.P(), out_specs=jax.P(), check_vma=False)(x)
+
+
+@pytest.mark.parametrize(("function", "device"), [(in_a_shard_map, "h100"), (on_triton, "a6000"), (on_mosaic, "h100")])
 def test_a_kernel_is_sized(function, device):
     assert measure(function, device).required_bytes == 2 * 64 * 128 * 4
 

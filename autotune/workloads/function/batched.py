@@ -64,6 +64,9 @@ class Batched:
         given = jax.tree.leaves_with_path({number: args[number] for number in numbers})
         shapes = {f"args{jax.tree_util.keystr(path)}": leaf.shape if is_array(leaf) else () for path, leaf in given}
         count = count_rows(shapes, "name the arguments that have rows in batch_argnums")
+        for name, (_, leaf) in zip(shapes, given, strict=True):
+            if not (jax.dtypes.issubdtype(leaf.dtype, np.number) or leaf.dtype == bool):
+                raise AutotuneError(f"{name} has the dtype {leaf.dtype}; give numbers, such as token ids or seeds.")
         if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves((args, kwargs))):
             raise AutotuneError("A batched function runs from the host; inside jit or grad, call the function itself.")
         with self._lock:

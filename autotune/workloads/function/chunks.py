@@ -47,9 +47,7 @@ class Chunks(FunctionWorkload):
         sizes = 2 * self.step, 3 * self.step
         one, other = (self.program(size).function for size in sizes)
         if one.updated_count:
-            raise AutotuneError(
-                f"{self.name} updates a module, so its rows are not independent; call its eval() first."
-            )
+            raise AutotuneError(f"{self.name} updates a module, so its rows depend on each other; call its eval().")
         if not one.outputs or one.output_names != other.output_names:
             raise AutotuneError(f"The result of {self.name} has no row axis; {_INDEPENDENT}.")
         for name, few, more in zip(one.output_names, one.outputs, other.outputs, strict=True):

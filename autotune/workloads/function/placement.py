@@ -27,8 +27,8 @@ def ambient_mesh() -> Mesh | None:
 
 @dataclass(frozen=True)
 class Placement:
-    mesh: tuple[tuple[int, ...], tuple[str, ...], Any] | None
-    """Axis sizes, names and types."""
+    mesh: tuple[tuple[int, ...], tuple[str, ...], Any, Any] | None
+    """Axis sizes, names and types, and the kind of device that it states."""
     inputs: tuple[Leaf, ...]
     input_specs: tuple[tuple[PartitionSpec, str | None], ...]
     output_specs: tuple[tuple[PartitionSpec, str | None] | None, ...]
@@ -43,11 +43,14 @@ class Placement:
         if any(isinstance(each, PartitionSpec) for each in shardings):
             raise AutotuneError("A PartitionSpec names no mesh; wrap it in NamedSharding(mesh, spec).")
         meshes = {each.mesh.abstract_mesh for each in shardings if isinstance(each, NamedSharding)}
-        if len(meshes) > 1:
+        if len({(each.axis_sizes, each.axis_names, each.axis_types) for each in meshes}) > 1:
             raise AutotuneError("The shardings name more than one mesh; put them all on the same one.")
         mesh = meshes.pop() if meshes else jax.sharding.get_abstract_mesh()
         if mesh.empty and (ambient := other or ambient_mesh()):
             mesh = ambient.abstract_mesh
+
+        # JAX takes a mesh for another than the ambient one if they state other devices.
+        device = jax.sharding.get_abstract_mesh().abstract_device or mesh.abstract_device
 
         def spec(sharding: Any) -> tuple[PartitionSpec, str | None] | None:
             if not isinstance(sharding, NamedSharding):
@@ -55,7 +58,7 @@ class Placement:
             return sharding.spec, "pinned_host" if sharding.memory_kind == "pinned_host" else None
 
         return Placement(
-            None if mesh.empty else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types),
+            None if mesh.empty else (mesh.axis_sizes, mesh.axis_names, mesh.axis_types, device),
             tuple(replace(leaf, sharding=None) for leaf in leaves),
             tuple(spec(leaf.sharding) or (PartitionSpec(), None) for leaf in leaves),
             tuple(map(spec, out_shardings)),
@@ -69,8 +72,9 @@ class Placement:
     def _sharding(self, spec: tuple[PartitionSpec, str | None] | None, devices: Sequence[jax.Device] | None) -> Any:
         if spec is None or self.mesh is None:
             return None
-        sizes, names, types = self.mesh
-        mesh = AbstractMesh(sizes, names, types) if devices is None else Mesh(np.reshape(devices, sizes), names, types)  # type: ignore[call-overload]
+        sizes, names, types, device = self.mesh
+        mesh: Any = AbstractMesh(sizes, names, types, abstract_device=device)
+        mesh = mesh if devices is None else Mesh(np.reshape(devices, sizes), names, types)  # type: ignore[call-overload]
         return NamedSharding(mesh, spec[0], memory_kind=spec[1])
 
     def abstract_arguments(self, devices: Sequence[jax.Device] | None) -> list[jax.ShapeDtypeStruct]:
@@ -124,6 +128,6 @@ class ExportedProgram:
         exported = jax.export.deserialize(self.exported)
         inputs = tuple(Leaf(aval.shape, aval.dtype) for aval in exported.in_avals)
         # A described device cannot be the default one, so even a single one needs a mesh.
-        mesh = self.placement.mesh or ((1,), ("device",), (jax.sharding.AxisType.Auto,))
+        mesh = self.placement.mesh or ((1,), ("device",), (jax.sharding.AxisType.Auto,), None)
         placement = replace(self.placement, inputs=inputs, mesh=mesh)
         return placement.jit(exported.call, devices).lower(*placement.abstract_arguments(devices))

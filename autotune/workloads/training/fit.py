@@ -16,6 +16,7 @@ from autotune.search.session import OnProgress, Session, size_range
 from autotune.workloads.function.arguments import Leaf, loaded_bytes, split
 from autotune.workloads.function.cached import cached_jit
 from autotune.workloads.function.executable import Executable
+from autotune.workloads.function.placement import ambient_mesh
 from autotune.workloads.training.candidates import MOST_DEVICES, Steps, nothing_fits
 from autotune.workloads.training.layout import Layout, shardings_of
 from autotune.workloads.training.micro_batches import largest_that_fits
@@ -143,11 +144,17 @@ def fit(
         raise AutotuneError("Give the loss, the parameters, and a function from a number of rows to a batch.")
     if not (hasattr(optimizer, "init") and hasattr(optimizer, "update")):
         raise AutotuneError(f"optimizer must be optax's, such as optax.adamw(1e-3), not {optimizer!r:.60}.")
+    if hasattr(params, "opt_state"):
+        raise AutotuneError(
+            "fit keeps the optimizer's state itself; give a TrainState's params, and its tx as optimizer."
+        )
     rows, losses = whole_number("batch_size, the number of rows,", batch_size), _named(alternatives)
     count = whole_number("device_count", 1 if device_count is None else device_count, 1, MOST_DEVICES)
     cap, unit = size_range(max(rows, multiple_of) if max_batch_size is None else max_batch_size, multiple_of)
     if rows % unit:
         raise AutotuneError(f"batch_size {rows} is no multiple of {unit}; change it or multiple_of.")
+    if count > 1 and ambient_mesh():
+        raise AutotuneError("device_count makes a mesh of its own; under jax.set_mesh, leave it out and shard params.")
     hardware, tree = Hardware(device, memory, headroom), as_tree(params)
     local_devices(wish=count if hardware.is_local else 1)
     layout = Layout.of(tree, optimizer, make_batch, rows)

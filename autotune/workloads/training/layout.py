@@ -11,7 +11,7 @@ from jax.sharding import AbstractMesh, Mesh, NamedSharding, PartitionSpec
 
 from autotune.devices.local import local_devices
 from autotune.devices.resolve import Hardware
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, first_line
 from autotune.workloads.function.arguments import Leaf, describe, is_array
 from autotune.workloads.function.rows import count_rows
 from autotune.workloads.training.parameters import partition
@@ -25,7 +25,13 @@ def is_key(leaf: Any) -> bool:
 
 
 def _abstract(make_tree: Callable[[], Any]) -> Any:
-    leaves, structure = describe(make_tree)
+    try:
+        leaves, structure = describe(make_tree)
+    except jax.errors.JAXTypeError as error:
+        raise AutotuneError(
+            f"make_batch runs under a trace, and needs the value of an array ({first_line(error)}); "
+            "make it with JAX or with NumPy alone."
+        ) from error
     return structure.join(
         jax.ShapeDtypeStruct(a.shape, a.dtype, weak_type=a.weak_type, sharding=a.sharding if a.committed else None)
         for a in leaves
@@ -66,11 +72,8 @@ def _new_mesh(hardware: Hardware, count: int) -> Mesh | AbstractMesh:
 
 
 def _own_mesh(trees: Any) -> Mesh | AbstractMesh | None:
-    """That of the user's shardings, with the compiler left to place what the step adds."""
     shardings = (leaf.sharding for leaf in jax.tree.leaves(trees) if is_array(leaf))
-    if not (meshes := [each.mesh for each in shardings if isinstance(each, NamedSharding) and each.mesh.size > 1]):
-        return None
-    return meshes[0].update(axis_types=(jax.sharding.AxisType.Auto,) * len(meshes[0].axis_names))
+    return next((each.mesh for each in shardings if isinstance(each, NamedSharding) and each.mesh.size > 1), None)
 
 
 def device_bytes(tree: Any) -> int:

@@ -21,7 +21,8 @@ Loss = Callable[[Any, Any], Any]
 def _like(value: Any, placed: Any) -> Any:
     if not isinstance(placed.sharding, NamedSharding):
         return value
-    return lax.with_sharding_constraint(value, NamedSharding(placed.sharding.mesh.abstract_mesh, placed.sharding.spec))
+    sharding = NamedSharding(placed.sharding.mesh.abstract_mesh, placed.sharding.spec)
+    return (jax.sharding.reshard if sharding.mesh.explicit_axes else lax.with_sharding_constraint)(value, sharding)
 
 
 def _scalar(value: Any) -> jax.Array:
