@@ -54,7 +54,7 @@ def make_runner(
     update(f"Opening {model}")
     requests = None if "max_input_length" in rest else requests
     job = make_job(model, to_run=True, measures_input=requests is not None, **rest)
-    for line in job.checkpoint.config.notes:
+    for line in job.notes:
         note(line)
     return Runner(job, batching, sampling, searching(update), meter.on_tokens, requests)
 
