@@ -85,7 +85,7 @@ def verify(sized: "Tuned | Fitted | Estimate | Measurement") -> Verification:
     donated or updated. A model that is not loaded gets random weights.
     """
     if not (isinstance(sized, Estimate | Measurement) or (isinstance(sized, Result) and hasattr(sized, "_executable"))):
-        raise AutotuneError(f"verify takes what tune, fit, estimate or measure returned, not {sized!r:.60}.")
+        raise AutotuneError(f"verify takes what tune, estimate or measure returned, or fit, not {sized!r:.60}.")
     if not sized.device_present:
         raise AutotuneError(f"This was sized for {sized.device}, which is only described; size it here to verify it.")
     if sized.required_bytes > sized.budget_bytes:
