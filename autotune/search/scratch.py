@@ -48,6 +48,11 @@ class Scratch:
         return self.by_threads[: place + 1][-1] if self.by_threads else 0
 
 
+def kept_in_the_heap(temporaries: int) -> int:
+    """Where calls of several sizes take turns, glibc holds on to twice the largest block that it keeps at all."""
+    return max(0, 2 * min(temporaries, KEPT_BY_MALLOC) - _UNCOUNTED)
+
+
 def with_repeated_calls(scratch: Scratch, temporaries: int) -> Scratch:
     """Each call may run on another thread, which then keeps its temporaries."""
     kept = (max(0, (threads + 1) * min(temporaries, KEPT_BY_MALLOC) - _UNCOUNTED) for threads in _THREAD_COUNTS)

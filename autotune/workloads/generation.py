@@ -16,6 +16,7 @@ from autotune.model.params import ArraySpec
 from autotune.search.buffers import largest
 from autotune.search.compiler import Outcome
 from autotune.search.program import Buffer, Memory
+from autotune.search.scratch import kept_in_the_heap
 from autotune.search.session import Session
 from autotune.search.workload import Alternative
 from autotune.sizes import format_size
@@ -74,7 +75,10 @@ class Generation:
     def expected_bytes(self, size: int) -> int:
         shapes = self.shapes(size)
         logits = 4 * shapes.logit_rows * shapes.spec.architecture.vocabulary
-        return shapes.resident_bytes + int(logits * _LOGIT_COPIES[self._target.platform])
+        return shapes.resident_bytes + self._with_what_is_kept(int(logits * _LOGIT_COPIES[self._target.platform]))
+
+    def _with_what_is_kept(self, temporaries: int) -> int:
+        return temporaries + kept_in_the_heap(temporaries) * (self._target.platform == "cpu")
 
     def total(self, size: int, memories: Mapping[Stage, Memory]) -> Memory:
         """All that is resident, a step's inputs, all code, and the most that any one executable needs during a call."""
@@ -93,7 +97,7 @@ class Generation:
         return Memory(
             arguments=self.resident_bytes(size) + inputs,
             outputs=head_calls * memories[stages.head].outputs,
-            temporaries=max(_during_a_call(stage, memory) for stage, memory in memories.items()),
+            temporaries=self._with_what_is_kept(max(_during_a_call(*each) for each in memories.items())),
             code=sum(memory.code for memory in memories.values()),
         )
 

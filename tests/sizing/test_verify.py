@@ -51,6 +51,12 @@ def test_verify_observes_about_what_was_predicted(tmp_path, name, dtype, larger)
     assert found["observed_bytes"]["resident memory"] == pytest.approx(found["required_bytes"], rel=0.1)
 
 
+def test_what_malloc_keeps_of_the_logits_is_counted(tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(family("llama")["config"] | {"vocab_size": 60_000}))
+    found = command_json("verify", tmp_path, *SMALL_FLAGS, "--memory", "160MiB")
+    assert found["within_budget"] and found["breakdown"]["other"] > 2 * 16 * 60_000 * 4 * 4
+
+
 def test_verify_does_not_run_what_cannot_fit(tiny, invoke):
     assert_refused(invoke("verify", tiny, *SMALL_FLAGS, "--memory", "300KiB", "--batch-size", 4), 1, "predicted not to")
 
