@@ -20,6 +20,7 @@ from autotune.engine.task import Task
 from autotune.errors import AutotuneError, NothingFitsError, first_line, is_out_of_memory, warn
 from autotune.model.decoder import Weights
 from autotune.search.session import OnProgress
+from autotune.sizing.hopeless import hopeless
 from autotune.sizing.sessions import open_session
 from autotune.sizing.throughput import check_goal
 from autotune.workloads.generation import Generation
@@ -39,7 +40,7 @@ class Runner:
     ) -> None:
         """Where `requests` are given, they are read through, and the longest sets the job's `max_input_length`."""
         _, self._step = batching.cap_and_step
-        check_goal(batching.goal, job, fixed_batch=batching.batch_size is not None)
+        check_goal(batching.goal, fixed_batch=batching.batch_size is not None)
         self._on_tokens = on_tokens
         self.tokenizer = tokenizer = job.checkpoint.tokenizer()
         self.sampling = choose_sampling(job.checkpoint, tokenizer.end_token, sampling)
@@ -54,8 +55,8 @@ class Runner:
         with self._session:
             self.job = job = self._within_budget(job) if self.input_measured else job
             # Fail before any weights are downloaded if they cannot fit, and before any compile if they are not whole.
-            if job.spec.weight_bytes >= self._session.budget.bytes:
-                self._session.largest(Generation(job, target), 1)
+            if error := hopeless(Generation(job, target), 1, self._session.budget):
+                raise error
         self._reader = None if job.loaded else WeightReader(job.checkpoint, job.spec)
         self.tasks = TaskMaker(job, tokenizer, self.sampling)
         self._chooser = PoolChooser(job, self._session, batching, self.input_measured, lambda: self._weights)

@@ -3,7 +3,7 @@
 import click
 
 from autotune import __version__
-from autotune.cli import cache, check, inventory, run, sizing, speculator
+from autotune.cli import cache, check, inventory, plan, run, sizing, speculator
 from autotune.cli.options import verbose_option
 
 
@@ -18,6 +18,7 @@ for _command in (
     sizing.estimate,
     sizing.measure,
     sizing.sweep,
+    plan.plan,
     sizing.verify,
     run.run,
     run.export,

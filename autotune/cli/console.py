@@ -1,10 +1,11 @@
 """Writing to the terminal, or plainly to a pipe. Nothing that is printed is read as markup."""
 
 import contextlib
+import csv
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rich.console import Console
@@ -63,6 +64,8 @@ def status() -> Iterator[Callable[[str], None]]:
 
 def searching(update: Callable[[str], None]) -> "Callable[[Progress], None]":
     def show(progress: "Progress") -> None:
+        if progress.note:
+            return note(progress.note)
         sizes = " and ".join(map(str, progress.sizes))
         doing = f"Timing batch {sizes}" if progress.stage == "timing" else f"Compiling {sizes}"
         known = {"fits": progress.fits, "is too large": progress.too_large}
@@ -101,3 +104,13 @@ class Meter:
             minutes, left = divmod(round(seconds * (self._total - self.done) / made), 60)
             parts.append(f"{minutes // 60}:{minutes % 60:02}:{left:02} left")
         self._update(", ".join(parts) if self._tokens else "Loading")
+
+
+def write_csv(rows: Sequence[Mapping[str, Any]]) -> None:
+    def as_text(value: Any) -> Any:
+        """A spreadsheet would take these for formulas."""
+        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+
+    csv.writer(sys.stdout, lineterminator="\n").writerows(
+        [list(rows[0]), *(map(as_text, row.values()) for row in rows)]
+    )

@@ -56,6 +56,14 @@ def _show_memory(result: Mapping[str, Any]) -> None:
 
 
 def _show_footer(result: Mapping[str, Any]) -> None:
+    if speed := result.get("predicted"):
+        say()
+        each = f"{1000 * speed['seconds_per_output_token']:,.1f} ms per output token of a request"
+        say(
+            ("Predicted speed", "bold"),
+            f": {speed['tokens_per_second']:,.0f} tokens/s, {each}, bound by {speed['bound_by']}",
+        )
+        say((speed["basis"], "dim"))
     if result["advice"]:
         say()
         say(("What would help", "bold"))
@@ -91,7 +99,7 @@ def show_estimate(result: Mapping[str, Any]) -> None:
     if result.get("throughput"):
         say()
         table(
-            ("batch", "tokens/s"),
+            ("batch", "tokens/s" if result["device_present"] else "predicted tokens/s"),
             [(each["batch_size"], f"{each['tokens_per_second']:,.1f}") for each in result["throughput"]],
             ">>",
             "  ",

@@ -1,4 +1,4 @@
-"""A sweep as a picture."""
+"""A sweep or a plan as a picture."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -24,10 +24,11 @@ def plot(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
 
     lengths = {key: {row[key] for row in rows} for key in ("max_input_length", "max_output_length")}
     across, other = sorted(lengths, key=lambda key: -len(lengths[key]))
-    series = defaultdict(list)
+    series, others = defaultdict(list), {"model": "", "weights": " weights", "kv_dtype": " KV cache"}
     for row in rows:
         device = row["device"] if row["tp"] == 1 else f"{row['tp']} × {row['device']}"
         label = f"{device}, {row['dtype']}" + f", {other.split('_')[1]} {row[other]}" * (len(lengths[other]) > 1)
+        label += "".join(f", {row[key]}{unit}" for key, unit in others.items() if len({r[key] for r in rows}) > 1)
         series[label].append((row[across], row["batch_size"]))
     with matplotlib.rc_context({"text.parse_math": False}):
         figure = Figure((8, 5), dpi=150, layout="constrained")
@@ -44,5 +45,35 @@ def plot(rows: Sequence[Mapping[str, Any]], path: Path) -> None:
             axes.xaxis.set_minor_locator(NullLocator())
             axes.grid(alpha=0.3)
             axes.legend()
-        axes.set_title(f"{rows[0]['model']}: the largest batch in the compiler's plan")
+        axes.set_title(
+            f"{', '.join(dict.fromkeys(row['model'] for row in rows))}: the largest batch in the compiler's plan"
+        )
+        figure.savefig(path)
+
+
+def plot_costs(found: Mapping[str, Any], path: Path) -> None:
+    """Of the options that have a price, or with none their device-hours. The best few are named."""
+    import matplotlib
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import LogFormatter
+
+    key = "device_hours" if found["options"][0]["cost"] is None else "cost"
+    rows = [row for row in found["options"] if row[key] is not None]
+    with matplotlib.rc_context({"text.parse_math": False}):
+        figure = Figure((8, 5), dpi=150, layout="constrained")
+        axes = figure.subplots()
+        for proven, label, fill in ((True, "batch proven", "C0"), (False, "batch by arithmetic", "none")):
+            if points := [(row["hours"], row[key]) for row in rows if row["proven"] == proven]:
+                axes.scatter(*zip(*points, strict=True), label=label, facecolors=fill, edgecolors="C0")
+        for row in rows[:12]:
+            name = f"{row['tp']} × {row['device']}, {row['weights']}"
+            axes.annotate(name, (row["hours"], row[key]), (4, 3), textcoords="offset points", fontsize=7)
+        axes.set(xscale="log", yscale="log", xlabel="predicted hours", ylabel=key.replace("_", "-"))
+        for axis in (axes.xaxis, axes.yaxis):
+            axis.set_major_formatter("{x:g}")
+            axis.set_minor_formatter(LogFormatter(labelOnlyBase=False, minor_thresholds=(2, 0.5)))
+        axes.margins(0.15)
+        axes.set_title(f"{found['model']}: {found['requests']:,} requests")
+        axes.grid(alpha=0.3)
+        axes.legend()
         figure.savefig(path)

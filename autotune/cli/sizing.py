@@ -1,8 +1,7 @@
 """estimate, measure, sweep and verify."""
 
-import csv
 import logging
-import sys
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +10,7 @@ import click
 
 from autotune.cli import figures, plot
 from autotune.cli import options as shared
-from autotune.cli.console import say, searching, status, table
+from autotune.cli.console import say, searching, status, table, write_csv
 from autotune.cli.options import Reply, framed, option, several, take
 from autotune.errors import AutotuneError
 from autotune.search.results import Inspected
@@ -55,6 +54,7 @@ def estimate(model: str | None, function: str | None, advice: bool, **options: A
         else:
             from autotune.sizing import api
 
+            given |= {"advice": True} if advice else {}
             result = api.estimate(*([] if model is None else [model]), progress=searching(update), **given).to_dict(
                 advice
             )
@@ -91,19 +91,14 @@ def measure(model: str | None, function: str | None, buffers: int, advice: bool,
     return Reply(result, lambda: figures.show_measurement(result, buffers))
 
 
-def _write_csv(rows: Sequence[Mapping[str, Any]]) -> None:
-    def as_text(value: Any) -> Any:
-        """A spreadsheet would take these for formulas."""
-        return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
-
-    csv.writer(sys.stdout, lineterminator="\n").writerows(
-        [list(rows[0]), *(map(as_text, row.values()) for row in rows)]
-    )
+def _models(rows: Sequence[Mapping[str, Any]]) -> str:
+    return ", ".join(dict.fromkeys(row["model"] for row in rows))
 
 
 def _show_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
-    say((rows[0]["model"], "bold"), ": the largest batch in the compiler's plan")
-    keys = ("device", "tp", "dtype", "max_input_length", "max_output_length", "batch_size")
+    say((_models(rows), "bold"), ": the largest batch in the compiler's plan")
+    varied = [key for key in ("model", "weights", "kv_dtype") if len({row[key] for row in rows}) > 1]
+    keys = (*varied, "device", "tp", "dtype", "max_input_length", "max_output_length", "batch_size")
     lines = [
         (
             *(row[key] for key in keys),
@@ -112,34 +107,42 @@ def _show_sweep(rows: Sequence[Mapping[str, Any]]) -> None:
         )
         for row in rows
     ]
-    table(("device", "tp", "dtype", "input", "output", "batch", "needs", "budget", "limit"), lines, "<><>>>>><")
+    header = *varied, "device", "tp", "dtype", "input", "output", "batch", "needs", "budget", "limit"
+    table(header, lines, "<" * len(varied) + "<><>>>>><")
 
 
 @click.command()
-@click.argument("model", default="smollm2-135m")
+@click.argument("model", nargs=-1)
 @several("--max-input-length", help="Prompt lengths, such as 512,2048.")
 @several("--max-output-length", help="Completion lengths.")
 @several("--dtype", each=str, help="Dtypes.")
 @several("--device", each=str, help="Devices, such as h100,h200.")
 @several("--tp", each=shared.shards, help="Numbers of devices.")
-@shared.flags_other_than("max_input_length", "max_output_length", "dtype", "device", "tp")
+@several("--weights", each=str, help="Formats of the weights, such as bfloat16,fp8.")
+@several("--kv-dtype", each=str, help="Formats of the KV cache.")
+@shared.flags_other_than("max_input_length", "max_output_length", "dtype", "device", "tp", "weights", "kv_dtype")
 @shared.search_options
 @shared.cache_options
 @option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @option("--plot", "picture", type=click.Path(path_type=Path), help="Also draw it to a .png, .svg or .pdf file.")
 @framed
-def sweep(model: str, as_csv: bool, picture: Path | None, **options: Any) -> Reply:
-    """Tabulate the largest batch over lengths, dtypes and devices."""
+def sweep(model: tuple[str, ...], as_csv: bool, picture: Path | None, **options: Any) -> Reply:
+    """Tabulate the largest batch over models, lengths, formats and devices."""
+    from autotune.checkpoints.catalog import DEFAULT_MODEL
     from autotune.sizing.sweep import AXES, sweep
 
     if picture:
         plot.check_plot(picture)
     axes, search = {axis: options.pop(axis) for axis in AXES}, take(options, *shared.SEARCH)
+    models = [name for each in model for name in ([each] if os.path.exists(each) else each.split(","))]  # noqa: PTH110
     with status() as update:
-        rows = list(sweep(model, axes, search, take(options, *list(options)), searching(update)))
+        rows = list(sweep(models or [DEFAULT_MODEL], axes, search, take(options, *list(options)), searching(update)))
     if picture:
         plot.plot(rows, picture)
-    return Reply({"model": model, "rows": rows}, lambda: _write_csv(rows) if as_csv else _show_sweep(rows))
+    return Reply(
+        {"model": model[0] if len(models) == 1 else _models(rows), "rows": rows},
+        lambda: write_csv(rows) if as_csv else _show_sweep(rows),
+    )
 
 
 @click.command()

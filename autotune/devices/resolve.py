@@ -11,8 +11,9 @@ from autotune.devices.description import read_description
 from autotune.devices.deviceless import compiler_limit, target_config
 from autotune.devices.local import local_target
 from autotune.devices.named import NAMED, Gpu, Tpu
+from autotune.devices.names import find_named, unknown_device
 from autotune.devices.target import COMPILER_EXTRAS, Target, has_compiler, require_compiler
-from autotune.errors import AutotuneError, suggest, warn
+from autotune.errors import AutotuneError, warn
 from autotune.sizes import format_size, parse_size
 
 LOCAL_NAMES = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "tpu": "tpu"}
@@ -49,13 +50,13 @@ class Hardware:
             raise AutotuneError(f"{what} on this machine's devices, and --device {name} only describes one; drop it.")
 
     def described(self) -> tuple[str, Gpu | Tpu]:
-        name, path = str(self.device).strip().lower(), Path(str(self.device)).expanduser()
-        if name in NAMED:
-            return name, NAMED[name]
-        if path.is_file():
+        path = Path(os.path.expanduser(str(self.device)))  # noqa: PTH111 - Path.expanduser raises for an unknown user
+        if os.path.isfile(path) and str(self.device) not in NAMED:  # noqa: PTH113
             gpu = read_description(path)
             return gpu.kind, gpu
-        raise AutotuneError(f"--device {self.device} is no known device or file; {suggest(name, [*NAMED, 'cpu'])}")
+        if name := find_named(str(self.device)):
+            return name, NAMED[name]
+        raise unknown_device(str(self.device))
 
     def target(self, count: int = 1, to_compile: bool = True) -> Target:
         if self.is_local:

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.devices.peaks import core_count
 from autotune.devices.target import jaxlib_version
 from autotune.search import cpu_kernels
 from autotune.search.hlo import Instruction, Module
@@ -43,8 +44,7 @@ class Scratch:
 
     @property
     def bytes(self) -> int:
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        place = ((assumed_threads.get() or cores) - 1).bit_length()
+        place = ((assumed_threads.get() or core_count()) - 1).bit_length()
         return self.by_threads[: place + 1][-1] if self.by_threads else 0
 
 

@@ -22,7 +22,7 @@ class Progress:
     """Sent before each size is probed."""
 
     stage: str
-    """`search`, then `timing` if the goal is throughput."""
+    """`search`, then `timing` if the goal is throughput. `crowded` comes first where weights nearly fill the budget."""
     sizes: tuple[int, ...]
     """What is about to be probed."""
     fits: int | None
@@ -30,6 +30,8 @@ class Progress:
     too_large: int | None
     """The smallest size above it that is known not to."""
     compiles: int
+    note: str = ""
+    """For the user to see now."""
 
 
 OnProgress = Callable[[Progress], object]
@@ -67,9 +69,11 @@ class Session:
     def compiles(self) -> int:
         return self.prober.compiles
 
-    def report(self, stage: str, sizes: Sequence[int], fits: int | None = None, too_large: int | None = None) -> None:
+    def report(
+        self, stage: str, sizes: Sequence[int], fits: int | None = None, too_large: int | None = None, note: str = ""
+    ) -> None:
         if self._progress:
-            self._progress(Progress(stage, tuple(sizes), fits, too_large, self.compiles))
+            self._progress(Progress(stage, tuple(sizes), fits, too_large, self.compiles, note))
 
     def fits(self, outcome: Outcome) -> bool:
         return outcome.required is not None and outcome.required <= self.budget.bytes

@@ -7,6 +7,7 @@ from autotune.checkpoints.catalog import DEFAULT_MODEL
 from autotune.errors import AutotuneError, NothingFitsError, whole_number
 from autotune.search.advice import Adviser
 from autotune.search.session import OnProgress, size_range
+from autotune.sizing.hopeless import crowding, hopeless
 from autotune.sizing.results import Estimate, Measurement
 from autotune.sizing.sessions import open_session
 from autotune.sizing.throughput import check_goal, fastest
@@ -24,11 +25,13 @@ def estimate(
     batch_size: int | None = None,
     goal: Literal["memory", "throughput"] = "memory",
     progress: OnProgress | None = None,
+    advice: bool | None = None,
     **options: Unpack[Options],
 ) -> Estimate:
     """Find the largest batch that fits, or with `solve="context"` the longest output at `batch_size`.
 
     No weights are downloaded or allocated, except that `goal="throughput"` times the model on random ones.
+    Where nothing fits, what would help is compiled: with `advice=None`, unless the weights alone are too large.
     """
     cap, step = size_range(max_batch_size, multiple_of)
     if solve not in ("batch", "context") or (solve == "context") != (batch_size is not None):
@@ -37,12 +40,12 @@ def estimate(
     if batch_size is not None:
         batch_size, options["max_output_length"] = whole_number("--batch-size", batch_size), longest or step
     job = make_job(model, **options)
-    check_goal(goal, job, fixed_batch=batch_size is not None)
+    check_goal(goal, fixed_batch=batch_size is not None)
     if batch_size is not None:
         cap = longest or job.checkpoint.config.context - job.max_input_length
         step = min(step, cap)
         job = replace(job, max_output_length=step)
-    return estimate_job(job, cap, step, batch_size, goal, progress)
+    return estimate_job(job, cap, step, batch_size, goal, progress, advice)
 
 
 def estimate_job(
@@ -52,7 +55,7 @@ def estimate_job(
     batch_size: int | None = None,
     goal: str = "memory",
     progress: OnProgress | None = None,
-    advises: bool = True,
+    advice: bool | None = None,
 ) -> Estimate:
     """`cap` and `step` are of the batch, or at a `batch_size` of the output's length."""
     job, session = open_session(job, batch_size or step, progress)
@@ -63,10 +66,14 @@ def estimate_job(
         return Adviser(session, Generation(job, session.target, step=multiple_of), batch, **options)
 
     with session:
+        if error := hopeless(workload, step, session.budget):
+            raise adviser(job, batch_size or step, cap=None, must_fit=True).added_to(error) if advice else error
+        if crowded := crowding(Generation(job, session.target), session.budget):
+            session.report("crowded", [], note=crowded)
         try:
             answer = session.largest(workload, cap, step)
         except NothingFitsError as error:
-            if not advises:
+            if advice is False:
                 raise
             raise adviser(job, batch_size or step, cap=None, must_fit=True).added_to(error) from None
         if goal == "throughput":
@@ -74,6 +81,7 @@ def estimate_job(
         if session.target.is_local:
             workload.store(session, answer.size)
         fields = session.searched(workload, answer)
+    fields["notes"] += (crowded,) if crowded else ()
     return Estimate(
         solved_for="context" if batch_size else "batch",
         throughput=timings,

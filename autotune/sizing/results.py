@@ -1,8 +1,12 @@
 """What `estimate` and `measure` return for a language model."""
 
+import functools
 from dataclasses import dataclass, field
+from typing import Any
 
+from autotune.devices.target import Target
 from autotune.search.results import Inspected, Result, Searched
+from autotune.sizing.prediction import predicted
 from autotune.workloads.job import Job
 
 
@@ -18,6 +22,15 @@ class _OfModel(Result):
     parameter_count: int
     notes: tuple[str, ...]
     _job: Job = field(repr=False, compare=False)
+    _target: Target = field(repr=False, compare=False)
+
+    @functools.cached_property
+    def predicted(self) -> dict[str, Any] | None:
+        """`seconds_per_output_token`, `tokens_per_second` and `bound_by` at this batch; `basis` says what they are."""
+        return predicted(self._job, self._target, self.batch_size)
+
+    def to_dict(self, *args: Any, **options: Any) -> dict[str, Any]:
+        return super().to_dict(*args, **options) | {"predicted": self.predicted}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,7 +40,8 @@ class Estimate(_OfModel, Searched):
     solved_for: str
     """`batch`, or `context`, where the answer is `max_output_length`."""
     throughput: tuple[dict[str, float], ...] = field(default=(), repr=False)
-    """With `goal="throughput"`: the `batch_size` and `tokens_per_second` of each size that was timed."""
+    """With `goal="throughput"`: the `batch_size` and `tokens_per_second` of each size that was timed, or for a
+    device that is only described predicted."""
     _multiple_of: int = field(default=1, repr=False, compare=False)
 
 

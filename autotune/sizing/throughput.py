@@ -1,14 +1,15 @@
 """`--goal throughput`: the largest batch that fits is not always the fastest."""
 
 import functools
-import os
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from autotune.devices.local import devices_of
+from autotune.devices.peaks import core_count
 from autotune.errors import AutotuneError
 from autotune.search.bracket import Answer
 from autotune.search.session import Session
+from autotune.sizing.prediction import predicted
 from autotune.workloads.generation import Generation
 from autotune.workloads.job import Job
 
@@ -20,13 +21,11 @@ TOLERANCE = 0.05
 _MOST_SIZES = 5
 
 
-def check_goal(goal: str, job: Job, fixed_batch: bool) -> None:
+def check_goal(goal: str, fixed_batch: bool) -> None:
     if goal not in ("memory", "throughput"):
         raise AutotuneError(f"--goal {goal} is not known; choose from memory, throughput.")
-    if goal == "throughput":
-        job.hardware.require_local("Throughput is timed")
-        if fixed_batch:
-            raise AutotuneError("--goal throughput chooses the batch size; drop it or --batch-size.")
+    if goal == "throughput" and fixed_batch:
+        raise AutotuneError("--goal throughput chooses the batch size; drop it or --batch-size.")
 
 
 def candidates(largest: int, step: int) -> list[int]:
@@ -51,6 +50,21 @@ def _tokens_per_second(engine: "Engine", job: Job) -> float:
     return 1 / (per_output_token + per_prompt_token * job.max_input_length / job.max_output_length)
 
 
+def _speeds(speeds: dict[int, float]) -> tuple[dict[str, float], ...]:
+    return tuple({"batch_size": size, "tokens_per_second": speed} for size, speed in speeds.items())
+
+
+def _predicted_fastest(
+    session: Session, workload: Generation, largest: Answer, step: int
+) -> tuple[Answer, tuple[dict[str, float], ...]]:
+    """Only the one that is chosen is compiled."""
+    sizes = candidates(largest.size, step)
+    speeds = {size: (predicted(workload.job, session.target, size) or {})["tokens_per_second"] for size in sizes}
+    outcome = session.need(workload, best := choose(speeds))
+    smaller = best < largest.size and session.fits(outcome)
+    return Answer(best, "throughput", outcome.required or 0, None) if smaller else largest, _speeds(speeds)
+
+
 def fastest(
     session: Session, workload: Generation, largest: Answer, step: int = 1, load: "Callable[[], Weights] | None" = None
 ) -> tuple[Answer, tuple[dict[str, float], ...]]:
@@ -71,15 +85,16 @@ def fastest(
         greedy = make_sampling(job.spec.architecture.vocabulary)
         return _tokens_per_second(workload.engine(session, size, weights(), greedy), job)
 
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    if not session.target.is_local:
+        return _predicted_fastest(session, workload, largest, step)
     speeds, needs = {}, {}
     for size in candidates(largest.size, step):
         session.report("timing", [size], largest.size)
         if session.fits(outcome := session.need(workload, size)):
             needs[size] = outcome.required or 0
             lengths = [job.max_input_length, job.max_output_length]
-            conditions = {"cores": cores, "lengths": lengths, "layers": len(job.spec.architecture.layers)}
+            conditions = {"cores": core_count(), "lengths": lengths, "layers": len(job.spec.architecture.layers)}
             speeds[size] = session.prober.timing(workload.programs(size), conditions, functools.partial(timed, size))
     best = choose(speeds)
     answer = largest if best == largest.size else Answer(best, "throughput", needs[best], None)
-    return answer, tuple({"batch_size": size, "tokens_per_second": speed} for size, speed in speeds.items())
+    return answer, _speeds(speeds)

@@ -129,6 +129,7 @@ class Generation:
             "parameter_count": job.spec.parameter_count,
             "notes": job.notes,
             "_job": job,
+            "_target": self._target,
         }
 
     def alternatives(self, size: int, budget: Budget) -> Iterator[Alternative]:
@@ -139,7 +140,7 @@ class Generation:
                 change, Generation(job, target, step=self.step), target, budget if same else job.budget(target)
             )
 
-    def nothing_fits(self, size: int, outcome: Outcome, budget: Budget) -> NothingFitsError:
+    def remedies(self, size: int, budget: Budget) -> str:
         shapes, spec = self.shapes(size), self.job.spec
         weights, storage = spec.weight_bytes, spec.storage
         remedies = [
@@ -154,12 +155,17 @@ class Generation:
             ((budget.hint or "").partition(" ")[0], bool(budget.hint)),
             ("more memory", True),
         ]
-        refused = f"over {format_size(shapes.resident_bytes)} (the compiler refuses it)"
+        return "; ".join(remedy for remedy, helps in remedies if helps)
+
+    def nothing_fits(self, size: int, outcome: Outcome | None, budget: Budget) -> NothingFitsError:
+        """With no `outcome`, nothing was compiled."""
+        shapes = self.shapes(size)
+        least = f"{format_size(shapes.resident_bytes)} or more{' (the compiler refuses it)' * bool(outcome)}"
         return NothingFitsError(
             f"Nothing fits: {self.job.checkpoint.name} at batch {shapes.batch} needs "
-            f"{format_size(outcome.required) if outcome.required else refused}, {format_size(weights)} of it "
-            f"weights, and the budget is {format_size(budget.bytes)}; "
-            f"what would help: {'; '.join(remedy for remedy, helps in remedies if helps)}."
+            f"{format_size(outcome.required) if outcome and outcome.required else least}, "
+            f"{format_size(self.job.spec.weight_bytes)} of it weights, and the budget is {format_size(budget.bytes)}; "
+            f"what would help: {self.remedies(size, budget)}."
         )
 
     def pool_ladder(self, batch: int) -> list[int]:

@@ -1,6 +1,7 @@
 """A model, lengths and hardware, checked and ready to be sized or run."""
 
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Unpack
 
@@ -8,6 +9,8 @@ from autotune.checkpoints.base import Checkpoint
 from autotune.checkpoints.locate import locate
 from autotune.checkpoints.model import Model
 from autotune.devices.budget import Budget
+from autotune.devices.named import Gpu, Tpu
+from autotune.devices.peaks import peaks_of
 from autotune.devices.resolve import Hardware
 from autotune.devices.target import Target
 from autotune.engine.shapes import Shapes
@@ -54,7 +57,17 @@ class Job:
                 f"The KV cache is {self.kv_format}, as the checkpoint asks, with a scale for each vector in place of "
                 f"its calibrated ones; --kv-dtype {self.spec.storage.dtype} keeps it whole."
             )
+        if not self.hardware.is_local:
+            notes += self._lacking(*self.hardware.described())
         return tuple(notes)
+
+    def _lacking(self, name: str, device: Gpu | Tpu) -> Iterator[str]:
+        has, dtype, weights = peaks_of(device).arithmetic, self.spec.storage.dtype, self.spec.weights_name
+        if dtype not in has:
+            remedy = "float16" if "float16" in has else "bfloat16"
+            yield f"{name} has no {dtype} arithmetic, so it computes in float32, slowly; --dtype {remedy} is faster."
+        if weights in ("fp8", "nvfp4") and weights not in has:
+            yield f"{name} has no {weights} arithmetic, so that format saves only memory and reading."
 
     def split(self, shards: int) -> "Job":
         return replace(self, spec=self.spec.split(shards), choose_tp=False)

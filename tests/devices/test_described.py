@@ -17,6 +17,7 @@ from autotune import AutotuneError, AutotuneWarning, NothingFitsError
 from autotune.checkpoints.catalog import catalog_entry
 from autotune.devices import target
 from autotune.devices.description import read_dumped_description, write_description
+from autotune.devices.deviceless import compute_capability
 from autotune.devices.named import NAMED, Gpu
 from autotune.devices.resolve import Hardware
 from autotune.search import worker
@@ -80,8 +81,10 @@ def test_an_installed_plugin_with_no_card_prints_nothing(tiny):
 
 
 @gpu
-@pytest.mark.parametrize("name", [name for name, device in NAMED.items() if isinstance(device, Gpu)])
-def test_every_named_gpu_compiles_and_sorts_as_the_card_would(name):
+@pytest.mark.parametrize(
+    "name", {compute_capability(d.config): n for n, d in NAMED.items() if isinstance(d, Gpu)}.values()
+)
+def test_every_generation_of_gpu_compiles_and_sorts_as_the_card_would(name):
     """CUB's sort takes eight times the keys, where the compiler's own takes them once."""
     measured = autotune.measure_function(jnp.argsort, long_rows, batch_size=256, device=name)
     assert (measured.breakdown["temporaries"], measured.notes) == (pytest.approx(1077e6, rel=0.01), ())

@@ -41,6 +41,10 @@ class Mixer(Part):
         """Whether it attends only to `Batch.selection`."""
         return False
 
+    def operations(self, keys: float, decoding: bool) -> float:
+        """For one token that sees this many, beside those of its matrices."""
+        return 0
+
     def adapt(self, kernels: Kernels) -> Kernels:
         """The target's kernels, for a model that has this mixer."""
         return kernels

@@ -69,6 +69,9 @@ class Attention(Mixer):
     def splits(self, shards: int) -> bool:
         return self.heads % shards == 0 and (self.kv_heads % shards == 0 or shards % self.kv_heads == 0)
 
+    def operations(self, keys: float, decoding: bool) -> float:
+        return 4 * self.heads * self.head_size * keys
+
     def _norm_params(self, storage: Storage) -> Params:
         if not self.qk_norm or self.qk_norm_over == "rotated_head":
             return {}

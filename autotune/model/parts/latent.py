@@ -69,6 +69,15 @@ class LatentAttention(Mixer):
     def splits(self, shards: int) -> bool:
         return self.heads % shards == 0
 
+    def operations(self, keys: float, decoding: bool) -> float:
+        """In prefill a tuned engine expands the keys and values, which are then narrower than the cache."""
+        return (
+            2
+            * self.heads
+            * keys
+            * (self.rotated_size + (2 * self.rank if decoding else self.plain_size + self.value_size))
+        )
+
     def adapt(self, kernels: Kernels) -> Kernels:
         """A device reads as many tokens at once as it would alone. With all heads on one key, products are faster."""
         page_tokens = math.lcm(kernels.page_tokens, kernels.shards)

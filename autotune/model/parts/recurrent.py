@@ -83,6 +83,9 @@ class LinearAttention(Mixer):
     def _per_head(self, *names: str) -> Params:
         return {name: whole(name, "float32", heads=self.heads) for name in names}
 
+    def operations(self, keys: float, decoding: bool) -> float:
+        return 6 * self.heads * self.key_size * self.value_size
+
     def state(self, pages: int, storage: Storage, kv_format: str | None, kernels: Kernels) -> dict[str, ArraySpec]:
         recent = _recent(pages, self.taps, sum(self.convolved.values()), storage, kernels)
         return recent | _memory(pages, self.heads, self.key_size, self.value_size)

@@ -1,0 +1,1 @@
+"""`autotune plan`: which hardware, for how long, and at what cost."""
