@@ -40,7 +40,7 @@ class Choices:
         devices = self.devices or [*every_gpu, *(name for name in priced if name in NAMED or name == "cpu")]
         if len(devices) * len(self.tp or _USUAL_TP) * max(1, len(self.weights)) > MAX_OPTIONS:
             raise AutotuneError(f"A plan has at most {MAX_OPTIONS} combinations; give fewer values.")
-        for weights in self.weights or [None]:
+        for weights in self.weights or (None,):
             whole = make_job(checkpoint, weights=weights, **options)
             splits = {count: whole.split(count) for count in self.tp or set(_USUAL_TP) & set(whole.spec.shard_counts())}
             for device, (count, job) in itertools.product(devices, sorted(splits.items())):

@@ -7,7 +7,7 @@ import shlex
 import pytest
 
 import autotune
-from autotune import AutotuneError, AutotuneWarning, NothingFitsError
+from autotune import AutotuneError, NothingFitsError
 from autotune.planning import plan as planning
 from autotune.planning.plan import Choices, plan
 from autotune.planning.terms import parse_deadline, parse_prices
@@ -63,8 +63,9 @@ def test_the_command_for_a_file_runs_it_and_names_stay_text(tmp_path, invoke, mo
     lines = [{"q": "a" * 24}, {"q": "b" * 4, "max_output_length": 2}, {"q": ""}]
     write_lines(tmp_path / "my prompts.jsonl", lines)
     given = "plan", "=my model", "my prompts.jsonl", "--column", "q", "--device", "cpu", *SMALL_FLAGS[2:]
-    with pytest.warns(AutotuneWarning, match="1 requests cannot be served .* line 3: The prompt is empty"):
-        found = json.loads(invoke(*given, "--json", "--plot", "plan.png").stdout)
+    done = invoke(*given, "--json", "--plot", "plan.png")
+    found = json.loads(done.stdout)
+    assert "1 requests cannot be served and are left out; the first is line 3: The prompt is empty" in done.stderr
     assert [found[key] for key in ("requests", "input_length", "output_length", "max_input_length")] == [2, 14, 7, 24]
     assert (tmp_path / "plan.png").read_bytes().startswith(b"\x89PNG")
     write_lines(tmp_path / "my prompts.jsonl", lines[:2])
