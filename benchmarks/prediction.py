@@ -1,7 +1,8 @@
 """Predicted speed beside real cards' timings: python -m benchmarks.prediction PYTHON_WITH_AICONFIGURATOR
 
 The timings are NVIDIA's, of vLLM, SGLang and TensorRT-LLM: `systems/silicon_sample.csv` in the package
-aiconfigurator-core (Apache-2.0), which is read where it is installed. This also fits `workloads/speed.py`'s constants.
+aiconfigurator-core (Apache-2.0), which is read where it is installed. This also fits `workloads/speed.py`'s constants,
+for which it needs SciPy.
 """
 
 import csv

@@ -32,11 +32,25 @@ class Constants(NamedTuple):
 FITTED = Constants()
 # A tuned engine takes about this many tokens of prompts in a step.
 _PREFILL_TOKENS = 8192
-# On the CPU: the share of NumPy's arithmetic that products and attention reach, the operations that it takes to make a
-# stored weight a float32, and what calling a layer's executable costs.
-_CPU_PRODUCTS, _CPU_ATTENTION, _CPU_LAYER_SECONDS = 0.8, 0.2, 1e-4
-_CPU_WIDENING = {"float32": 0, "bfloat16": 0, "float16": 30}
-_CPU_EXPANDING = 60
+
+
+class _CpuConstants(NamedTuple):
+    """Fitted to single steps of three small models in six formats, on cores with AVX2."""
+
+    arithmetic_share: float = 0.84
+    """Of NumPy's."""
+    bfloat16_share: float = 0.4
+    attention_share: float = 0.35
+    page_copies: float = 6.3
+    """Pages are gathered, and then read."""
+    widening: float = 110
+    """The operations that it takes to make a float of a weight that is stored as float16 or in 8 bits."""
+    unpacking: float = 230
+    """The same for fewer bits."""
+    layer_seconds: float = 0.00054
+
+
+_CPU = _CpuConstants()
 
 
 class Runner(Protocol):
@@ -90,16 +104,19 @@ class OnTheCpu:
     peaks: Peaks
 
     def _step(self, rows: int, tokens: float, drawn: float, context: float, decoding: bool) -> Seconds:
-        shapes, peak, seconds = self.work.shapes, self.peaks.of(), Counter[str]()
+        shapes, storage = self.work.shapes, self.work.spec.storage
+        seconds: Any = Counter(latency=len(shapes.spec.architecture.layers) * _CPU.layer_seconds)  # type: ignore[call-overload]
         head_calls = math.ceil(drawn / shapes.logit_rows) if drawn > 1 else drawn
         for load in self.work.step(rows, shapes.logit_rows, context, decoding, sparse=False):
-            times = {"head": head_calls, "attention": tokens / rows}.get(load.kind, 1) * shapes.spec.storage.shards
-            operations = load.operations / (_CPU_ATTENTION if load.kind == "attention" else _CPU_PRODUCTS)
-            operations += load.weights * _CPU_WIDENING.get(load.format, _CPU_EXPANDING)
-            seconds.update(
-                {"bandwidth": times * load.bytes / self.peaks.bandwidth, "arithmetic": times * operations / peak}
-            )  # type: ignore[dict-item]
-        seconds.update({"latency": len(shapes.spec.architecture.layers) * _CPU_LAYER_SECONDS})  # type: ignore[dict-item]
+            times = {"head": head_calls, "attention": tokens / rows}.get(load.kind, 1) * storage.shards
+            share = _CPU.bfloat16_share if storage.dtype == "bfloat16" else _CPU.arithmetic_share
+            share, copies = (_CPU.attention_share, _CPU.page_copies) if load.kind == "attention" else (share, 1)
+            converting = _CPU.unpacking if load.bytes < load.weights else _CPU.widening
+            operations = load.operations / share + load.weights * converting * (
+                load.format not in ("float32", "bfloat16")
+            )
+            seconds["bandwidth"] += times * copies * load.bytes / self.peaks.bandwidth
+            seconds["arithmetic"] += times * operations / self.peaks.of()
         return seconds
 
     def decoding(self, batch: float, context: float) -> Seconds:
