@@ -17,6 +17,7 @@ from autotune.search.hlo import Instruction, Module
 from autotune.sizes import MIB
 
 _FUSION_OPTION = "xla_cpu_experimental_ynn_fusion_type"
+_SINGLE_PRODUCTS = "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT"
 _NARROW_PRODUCT = re.compile(r"dot_general.*: \(tensor<[\dx]*(?:bf16|u?i8)>.*-> tensor<[\dx]*(\w+)>")
 _KERNELS = {
     "dot": cpu_kernels.dot,
@@ -48,15 +49,20 @@ class Scratch:
         return self.by_threads[: place + 1][-1] if self.by_threads else 0
 
 
-def kept_in_the_heap(temporaries: int) -> int:
-    """Where calls of several sizes take turns, glibc holds on to twice the largest block that it keeps at all."""
-    return max(0, 2 * min(temporaries, KEPT_BY_MALLOC) - _UNCOUNTED)
+def kept_in_the_heap(temporaries: int, heaps: int = 1) -> int:
+    """Over many calls, a heap of glibc holds on to twice the largest block that it keeps at all."""
+    return max(0, 2 * heaps * min(temporaries, KEPT_BY_MALLOC) - _UNCOUNTED)
 
 
 def with_repeated_calls(scratch: Scratch, temporaries: int) -> Scratch:
-    """Each call may run on another thread, which then keeps its temporaries."""
-    kept = (max(0, (threads + 1) * min(temporaries, KEPT_BY_MALLOC) - _UNCOUNTED) for threads in _THREAD_COUNTS)
+    """Each call may run on another thread, and each thread has a heap of its own."""
+    kept = (kept_in_the_heap(temporaries, heaps=threads + 1) for threads in _THREAD_COUNTS)
     return Scratch(tuple(map(sum, itertools.zip_longest(scratch.by_threads, kept, fillvalue=0))), scratch.unbounded)
+
+
+def fast_products() -> Mapping[str, Any]:
+    """Options that give every single product to YNNPACK, unless the environment has chosen."""
+    return {} if _FUSION_OPTION in os.environ.get("XLA_FLAGS", "") else {_FUSION_OPTION: _SINGLE_PRODUCTS}
 
 
 def plan_keeping_options(stablehlo: str) -> Mapping[str, Any]:
@@ -68,7 +74,7 @@ def plan_keeping_options(stablehlo: str) -> Mapping[str, Any]:
     if _FUSION_OPTION in os.environ.get("XLA_FLAGS", ""):
         return {}
     taken = {"f32", "i32", *["bf16"] * (jaxlib_version() >= (0, 11))} & set(_NARROW_PRODUCT.findall(stablehlo))
-    return {_FUSION_OPTION: "LIBRARY_FUSION_TYPE_INDIVIDUAL_DOT" if taken else ""}
+    return {_FUSION_OPTION: _SINGLE_PRODUCTS if taken else ""}
 
 
 def _bounds(module: Module, instruction: Instruction) -> list[int]:

@@ -16,6 +16,8 @@ from autotune.workloads.function.program import FunctionProgram
 from autotune.workloads.function.traced import TracedFunction
 from autotune.workloads.function.workload import FunctionWorkload
 
+# Near the limit of what malloc keeps, it still gives the pages back after many calls.
+_REUSED = KEPT_BY_MALLOC // 2
 _INDEPENDENT = "batched takes a function whose results have a row for each row that it is given, and nothing else"
 
 
@@ -65,10 +67,10 @@ def without_new_pages(session: Session, workload: Chunks, largest: int) -> int:
         memory = session.need(workload, rows).memory
         return max(memory.temporaries, memory.outputs // 2) if memory else 0
 
-    if buffer_bytes(largest) < KEPT_BY_MALLOC:
+    if buffer_bytes(largest) < _REUSED:
         return largest
-    rows = int(0.9 * largest * KEPT_BY_MALLOC / buffer_bytes(largest)) // workload.step * workload.step
-    return rows if rows and buffer_bytes(rows) < KEPT_BY_MALLOC and session.holds(workload, rows) else largest
+    rows = int(0.9 * largest * _REUSED / buffer_bytes(largest)) // workload.step * workload.step
+    return rows if rows and buffer_bytes(rows) < _REUSED and session.holds(workload, rows) else largest
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Any
 from autotune.devices.local import local_devices
 from autotune.devices.resolve import Hardware
 from autotune.errors import AutotuneError, NothingFitsError
+from autotune.search.scratch import fast_products
 from autotune.search.session import Session
 from autotune.sizes import format_size
 from autotune.workloads.function.traced import JitOptions
@@ -46,8 +47,9 @@ class Steps:
     def workload(self) -> FunctionWorkload:
         layout = self.layout
         returned = *shardings_of((layout.params, layout.state)), None
-        options = JitOptions((0, 1), 3, None, returned, self.compiler_options)
         on_cpu = self.hardware.is_local and local_devices(self.hardware.local_platform)[0].platform == "cpu"
+        compiler_options = {**(fast_products() if on_cpu else {}), **self.compiler_options}
+        options = JitOptions((0, 1), 3, None, returned, compiler_options)
         step, arguments = (
             make_step(self.loss, self.optimizer, layout, on_cpu),
             (layout.params, layout.state, layout.batch),
