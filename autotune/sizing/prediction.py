@@ -17,8 +17,8 @@ from autotune.workloads.work import Work
 _BASIS = {
     "cpu": "A prediction for `autotune run`, from a short timing of this CPU; on five jobs its error had a median of "
     "4%, and was 55% at most.",
-    "gpu": "A prediction of what a tuned engine such as vLLM reaches; its median error on real cards was DENSEERR% for "
-    "dense models and MOEERR% with experts. The speed of `autotune run` on a GPU is unmeasured.",
+    "gpu": "A prediction of what a tuned engine such as vLLM reaches; its median error on real cards was 13% for "
+    "dense models and 15% with experts. The speed of `autotune run` on a GPU is unmeasured.",
     "tpu": "A prediction for a tuned engine, with the constants of GPUs; its error on a TPU is unmeasured, as is the "
     "speed of `autotune run` there.",
 }
