@@ -18,6 +18,7 @@ class Demand:
     """The mean, as is the next."""
     output_length: float
     max_input_length: int
+    max_output_length: int
 
 
 def read_demand(job: Job, path: str, column: str | None) -> Demand:
@@ -39,4 +40,4 @@ def read_demand(job: Job, path: str, column: str | None) -> Demand:
         raise AutotuneError(f"No request of {dataset.name} can be served; {first_error}")
     if first_error:
         warn(f"{dataset.count - count:,} requests cannot be served and are left out; the first is {first_error}")
-    return Demand(count, prompts / count, answers / count, longest)
+    return Demand(count, prompts / count, answers / count, longest, job.max_output_length)

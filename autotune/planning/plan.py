@@ -52,7 +52,7 @@ class Choices:
 def _demand(checkpoint: Checkpoint, prompts: str | None, column: str | None, options: Mapping[str, Any]) -> Demand:
     job = make_job(checkpoint, measures_input=bool(prompts) and "max_input_length" not in options, **options)
     if prompts is None:
-        return Demand(DEFAULT_REQUESTS, job.max_input_length, job.max_output_length, job.max_input_length)
+        return Demand(DEFAULT_REQUESTS, *[job.max_input_length, job.max_output_length] * 2)
     return read_demand(job, prompts, column)
 
 
@@ -135,7 +135,8 @@ def plan(
     demand = _demand(checkpoint, prompts, column, options | {"weights": next(iter(choices.weights), None)})
     demand = replace(demand, requests=count or demand.requests)
     found: dict[object, Option] = {}
-    for job in choices.jobs(checkpoint, list(by_device), {"max_input_length": demand.max_input_length} | options):
+    lengths = {"max_input_length": demand.max_input_length, "max_output_length": demand.max_output_length}
+    for job in choices.jobs(checkpoint, list(by_device), lengths | options):
         target = job.hardware.target(job.spec.storage.shards, to_compile=False)
         batch = Option.likely_batch(job, target, budget := job.budget(target))
         option = Option(job, target, budget, demand, by_device.get(target.name), hours, batch)
@@ -145,8 +146,7 @@ def plan(
     ranked, compiles = _prove_the_best(list(found.values()), progress)
     best = ranked[0]
     flags = {"weights": best.job.spec.weights_name if choices.weights else None, "column": column}
-    lengths = {"max_input_length": best.job.max_input_length, "max_output_length": best.job.max_output_length}
-    return {"model": checkpoint.name, **asdict(demand), **lengths} | {
+    return {"model": checkpoint.name, **asdict(demand)} | {
         "options": [option.row for option in ranked],
         "command": _command(best, prompts, flags | {name: options.get(name) for name in _PASSED_ON}),
         "notes": list(_notes(best)),

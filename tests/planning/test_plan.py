@@ -76,6 +76,13 @@ def test_the_command_for_a_file_runs_it_and_names_stay_text(tmp_path, invoke, mo
     assert (row["model"], row["batch_size"], row["proven"], row["cost"]) == ("'=my model", "2", "True", "")
 
 
+@pytest.mark.usefixtures("no_compiler")
+def test_a_file_is_a_sample_of_the_requests_and_the_command_has_the_lengths_that_were_timed(tiny, tmp_path):
+    found = plan(str(tiny), Choices(("l4",)), str(write_lines(tmp_path / "p.jsonl", ["abc"])), requests=500)
+    assert (found["requests"], found["output_length"]) == (500, 256)
+    assert found["command"].endswith("--max-input-length 3 --max-output-length 256")
+
+
 @pytest.mark.parametrize("price", ["h100", "2.5", "h100=", "h100=-1", "h100=0", "h100=nan", "h100=2,50", "h100=1,l4=1"])
 def test_a_bad_price_is_refused(price):
     with pytest.raises(AutotuneError, match="--price"):
