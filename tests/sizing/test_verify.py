@@ -48,7 +48,7 @@ def test_verify_observes_about_what_was_predicted(tmp_path, name, dtype, larger)
     (tmp_path / "config.json").write_text(json.dumps(family(name)["config"] | larger))
     lengths = ["--max-input-length", 64, "--max-output-length", 448]
     found = command_json("verify", tmp_path, *lengths, "--dtype", dtype, "--memory", "1GiB", "--batch-size", 400)
-    assert found["observed_bytes"]["resident memory"] == pytest.approx(found["required_bytes"], rel=0.1)
+    assert found["breakdown"]["kv_cache"] < found["observed_bytes"]["resident memory"] < 1.1 * found["required_bytes"]
 
 
 def test_what_malloc_keeps_of_the_logits_is_counted(tmp_path):

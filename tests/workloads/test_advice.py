@@ -22,6 +22,7 @@ def make_args(batch):
     return {"w": jnp.zeros((256, 128)), "total": jnp.zeros((256, 1024))}, jnp.zeros((batch, 256))
 
 
+@pytest.mark.filterwarnings("ignore:Some donated buffers")
 def test_advice_for_a_function_gives_the_figures_of_taking_it():
     measured = autotune.measure_function(step, make_args, batch_size=400, memory="3MiB")
     plain, donated = (autotune.tune(step, make_args, memory="3MiB", donate_argnums=given) for given in ((), 0))
