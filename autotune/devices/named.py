@@ -79,9 +79,9 @@ gpu_device_info {{
 _CUBES = ("2x2x1", "2x2x2", "2x2x4", "2x4x4", "4x4x4", "4x4x8")
 _SQUARES = ("2x2", "2x4", "4x4", "4x8", "8x8", "8x16")
 
-# The first ten GPUs' figures are XLA's own, from xla/backends/gpu/target_config/specs, and the others' are from NVIDIA's
-# data sheets and its table of compute capabilities. Memory is what CUDA reports, which is less than nvidia-smi's total.
-# For the others, the H200 and the RTX PRO 6000, it is the least that PyTorch prints for the card in public logs.
+# The first ten GPUs' figures are XLA's own, from xla/backends/gpu/target_config/specs. The others' cores, caches,
+# clocks and bandwidth are nominal, and not checked against a card. Memory is what CUDA reports, which is less than
+# nvidia-smi's total. For the others, the H200 and the RTX PRO 6000, it is PyTorch's figure in public logs.
 # fmt: off
 NAMED: dict[str, Gpu | Tpu] = {
     "a100-40gb":    _gpu("NVIDIA A100-SXM4-40GB",          42298834944, "8.0",   108,  64, 2048, 167936, 166912,  41943040, 1555200000000, 1.41),

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from autotune.devices.deviceless import compute_capability
 from autotune.devices.named import NAMED, Gpu, Tpu
 
-# Dense 16-bit TFLOPS with float32 sums, and GB/s to a neighbour in one direction, from the makers' data sheets.
+# Dense 16-bit TFLOPS with float32 sums, and GB/s to a neighbour in one direction. They are nominal.
 _GPUS = {
     "t4": (65, 16),
     "a100-40gb": (312, 300),
