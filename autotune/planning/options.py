@@ -10,7 +10,7 @@ from autotune.devices.budget import Budget
 from autotune.devices.target import Target
 from autotune.planning.demand import Demand
 from autotune.search.bracket import DEFAULT_CAP
-from autotune.sizing.prediction import runner_of
+from autotune.sizing.prediction import speed_model_of
 from autotune.workloads.generation import Generation
 from autotune.workloads.job import Job
 from autotune.workloads.speed import Speed, predict
@@ -35,7 +35,7 @@ class Option:
 
     @functools.cached_property
     def _runner(self) -> Any:
-        return runner_of(self.job, self.target, self.batch_size)
+        return speed_model_of(self.job, self.target, self.batch_size)
 
     @functools.cached_property
     def _most_running(self) -> int:

@@ -1,6 +1,5 @@
 """Compiling programs in this process, for devices that are real or only described."""
 
-import os
 import re
 import tempfile
 import time
@@ -10,6 +9,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from autotune.devices.peaks import core_count
 from autotune.devices.settings import without_jax_cache
 from autotune.devices.target import jaxlib_version
 from autotune.errors import AutotuneError, first_line
@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 
 # The TPU compiler names the memory that is short. On a real GPU, autotuning can run out of it.
 _TOO_LARGE = re.compile(r" (hbm|vmem|smem)\b|would exceed memory|out of memory while trying to allocate", re.IGNORECASE)
-_AT_ONCE = min(8, os.cpu_count() or 1)
+_AT_ONCE = min(8, core_count())
 _CUB_MODE, _CUB_FALLBACK = "xla_gpu_deviceless_cub_mode", "DEVICELESS_CUB_WITH_FALLBACK"
 
 

@@ -10,7 +10,7 @@ from autotune.devices.target import Target
 from autotune.store.cache import Cache
 from autotune.store.entry import Entry, Key
 from autotune.workloads.job import Job
-from autotune.workloads.speed import OnTheCpu, Runner, TunedEngine, predict
+from autotune.workloads.speed import OnTheCpu, SpeedModel, TunedEngine, predict
 from autotune.workloads.work import Work
 
 # The errors are those of docs/benchmarks.md.
@@ -36,7 +36,7 @@ def _cpu_peaks(target: Target, cached: bool) -> Peaks:
     return Peaks(entry.data["bandwidth"], {"float32": entry.data["arithmetic"]}, entry.data["bandwidth"])
 
 
-def runner_of(job: Job, target: Target, batch: int) -> Runner | None:
+def speed_model_of(job: Job, target: Target, batch: int) -> SpeedModel | None:
     """None on a TPU of a generation that is not known."""
     work = Work(job.shapes(target, batch))
     if target.platform == "cpu":
@@ -50,6 +50,6 @@ def runner_of(job: Job, target: Target, batch: int) -> Runner | None:
 
 def predicted(job: Job, target: Target, batch: int) -> dict[str, Any] | None:
     """For requests of the job's full lengths."""
-    if not (runner := runner_of(job, target, batch)):
+    if not (speed_model := speed_model_of(job, target, batch)):
         return None
-    return predict(runner, batch, job.max_input_length, job.max_output_length)._asdict() | {"basis": basis(target)}
+    return predict(speed_model, batch, job.max_input_length, job.max_output_length)._asdict() | {"basis": basis(target)}

@@ -53,7 +53,7 @@ class _CpuConstants(NamedTuple):
 _CPU = _CpuConstants()
 
 
-class Runner(Protocol):
+class SpeedModel(Protocol):
     def decoding(self, batch: float, context: float) -> Seconds:
         """For one token of each sequence."""
 
@@ -136,9 +136,9 @@ class Speed(NamedTuple):
     bound_by: str
 
 
-def predict(runner: Runner, batch: float, input_length: float, output_length: float) -> Speed:
+def predict(speed_model: SpeedModel, batch: float, input_length: float, output_length: float) -> Speed:
     """For a steady stream of requests, of which `batch` run at once. Prefill gives each its first token."""
-    decoding, prefill = runner.decoding(batch, input_length + output_length / 2), runner.prefill(input_length)
+    decoding, prefill = speed_model.decoding(batch, input_length + output_length / 2), speed_model.prefill(input_length)
     waits = decoding + _times(prefill, (batch - 1) / output_length)
     whole = _times(decoding, output_length - 1) + _times(prefill, batch)
     return Speed(waits.total(), batch * output_length / whole.total(), whole.most_common(1)[0][0])

@@ -98,7 +98,7 @@ class FunctionWorkload:
     def _program(self, size: int) -> FunctionProgram:
         function = self._trace(size)
         target = getattr(self, "target", None) or target_for(function, self._hardware)
-        if function.has_kernels and not target.is_local:
+        if not target.is_local and function.has_kernels:
             with as_on(target):
                 function = self._trace(size)
         return FunctionProgram(function, target, f"{function.name} at batch {size}")
