@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from autotune.batch.requests import Completion
     from autotune.checkpoints.export import export
     from autotune.checkpoints.model import Model, load
+    from autotune.jit.compiles import enable_cache
     from autotune.search.session import Progress
     from autotune.sizing.api import estimate, measure
     from autotune.sizing.results import Estimate, Measurement
@@ -42,6 +43,7 @@ __all__ = [
     "Verification",
     "batched",
     "cached_jit",
+    "enable_cache",
     "estimate",
     "export",
     "fit",
@@ -58,6 +60,7 @@ _MODULES = {
     "checkpoints.model": ("Model", "load"),
     "batch.api": ("generate",),
     "batch.requests": ("Completion",),
+    "jit.compiles": ("enable_cache",),
     "sizing.api": ("estimate", "measure"),
     "sizing.results": ("Estimate", "Measurement"),
     "sizing.verify": ("Verification", "verify"),

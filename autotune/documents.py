@@ -3,9 +3,9 @@
 import contextlib
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from autotune.errors import AutotuneError, first_line, whole_number
 from autotune.sizes import MIB
@@ -36,13 +36,16 @@ def require_version(document: Mapping[str, Any], newest: int, path: Path) -> Non
         raise AutotuneError(f"{path} has version {document['version']}, from a newer autotune; upgrade to read it.")
 
 
-def write_atomically(path: Path, data: bytes) -> None:
+@contextlib.contextmanager
+def replacing(path: Path) -> Iterator[BinaryIO]:
     """Whatever happens, `path` holds all of the old contents or all of the new."""
     path = path.resolve()
+    if path.exists() and not path.is_file():
+        raise AutotuneError(f"Cannot write {path}, which is not a plain file; name one.")
     draft = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
         with draft.open("wb") as file:
-            file.write(data)
+            yield file
             file.flush()
             os.fsync(file.fileno())
         draft.replace(path)
@@ -51,3 +54,8 @@ def write_atomically(path: Path, data: bytes) -> None:
     finally:
         with contextlib.suppress(OSError):
             draft.unlink()
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    with replacing(path) as file:
+        file.write(data)

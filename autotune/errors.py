@@ -1,10 +1,12 @@
 """What can go wrong, and the checks that every layer shares."""
 
+import contextlib
 import difflib
 import importlib.util
 import operator
+import sys
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 
@@ -25,6 +27,21 @@ class AutotuneWarning(UserWarning):
 
 def warn(message: str) -> None:
     warnings.warn(message, AutotuneWarning, stacklevel=2)
+
+
+_printed: set[str] = set()
+
+
+@contextlib.contextmanager
+def printing_errors(lead: str) -> Iterator[None]:
+    """Around work that must not stop someone else's program, even one that turns warnings into errors."""
+    try:
+        yield
+    except Exception as error:
+        line = str(error) if isinstance(error, AutotuneWarning) else f"{lead} ({first_line(error)})."
+        if line not in _printed:
+            _printed.add(line)
+            print(f"autotune: {line}", file=sys.stderr)
 
 
 def near_names(name: str, known: Iterable[str]) -> list[str]:

@@ -21,6 +21,7 @@ from autotune.checkpoints.locate import locate
 from autotune.devices.allocator import ALLOCATOR, FRACTION, OLD_FRACTION, PREALLOCATE, UNIFIED
 from autotune.devices.named import NAMED
 from autotune.devices.target import jaxlib_version
+from autotune.search import cross
 from benchmarks.common import ROOT, autotune, in_child, run
 
 SETTINGS = {
@@ -62,8 +63,8 @@ def gradient() -> tuple[Any, ...]:
     ).make_args
 
 
-def speed(model: str, batch: int, length: int, description: str | None) -> dict[str, float]:
-    """Of whole requests, and of one decoding step. With a description, through executables compiled for no device."""
+def speed(model: str, batch: int, length: int) -> dict[str, float]:
+    """Of whole requests, and of one decoding step."""
     import numpy as np
 
     from autotune.devices.local import devices_of
@@ -81,11 +82,8 @@ def speed(model: str, batch: int, length: int, description: str | None) -> dict[
     workload, devices = Generation(job, session.target), devices_of(session.target)
     shapes, vocabulary = workload.shapes(batch), job.spec.architecture.vocabulary
     with session:
-        executables = (
-            compiled_without(description, workload.programs(batch), devices)
-            if description
-            else workload.load(session, batch)
-        )
+        session.need(workload, batch)
+        executables = workload.load(session, batch)
     weights = random_weights(job.spec, devices)
     engine = Engine(shapes, workload.stages(batch), executables, weights, make_sampling(vocabulary))
     engine.touch_pages()
@@ -99,8 +97,10 @@ def speed(model: str, batch: int, length: int, description: str | None) -> dict[
     prompts = np.random.default_rng(0).integers(vocabulary, size=(batch, short), dtype=np.int32)
     tasks = (Task(n, None, prompt, short, np.zeros(2, np.uint32)) for n, prompt in enumerate(prompts))
     start = time.perf_counter()
-    list(Scheduler(shapes, engine.start, lambda _: False, counts).run(tasks))
+    done = [task for step in Scheduler(shapes, engine.start, lambda _: False, counts).run(tasks) for task in step]
     return {
+        "compiles": session.compiles,
+        "first_tokens": [task.tokens[0] for task in sorted(done, key=lambda task: task.index)[:8]],
         "tokens_per_second": counts.generated_tokens / (time.perf_counter() - start),
         "decoding_rows": step.used,
         "decoding_step_seconds": step_seconds,
@@ -108,16 +108,10 @@ def speed(model: str, batch: int, length: int, description: str | None) -> dict[
     }
 
 
-def compiled_without(description: str, programs: Any, devices: Any) -> dict[Any, Any]:
-    from jax.experimental import serialize_executable, topologies
+def plain_program() -> float:
+    import jax
 
-    from autotune.devices.resolve import Hardware
-    from autotune.search.compiler import compile_programs
-
-    absent = topologies.get_topology_desc(**Hardware(description).target().topology).devices
-    stored = (serialize_executable.serialize(outcome.executable) for outcome in compile_programs(programs, absent))
-    loaded = (serialize_executable.deserialize_and_load(*each, devices[0].client, devices) for each in stored)
-    return dict(zip(programs, loaded, strict=True))
+    return float(jax.jit(lambda x: jax.numpy.tanh(x @ x).sum())(jax.numpy.eye(512)))
 
 
 class Checks:
@@ -173,11 +167,33 @@ class Checks:
             figures[name]["over_figure_with_device"] = described["required_bytes"] / here["required_bytes"]
         return figures | {"ok": all(abs(each["over_figure_with_device"] - 1) < 0.01 for each in figures.values())}
 
-    def speed(self, batch: int, description: Path | None = None) -> dict[str, Any]:
-        found = in_child(speed, self.options.model, batch, self.options.length, description, **self.child()).result
+    def speed(self, batch: int) -> dict[str, Any]:
+        found = in_child(speed, self.options.model, batch, self.options.length, **self.child()).result
         if self.card.exists() and (bandwidth := re.search(r"memory_bandwidth: (\d+)", self.card.read_text())):
             found["decoding_share_of_bandwidth"] = found["decoding_bytes_per_second"] / int(bandwidth[1])
         return found | {"ok": True, "batch_size": batch}
+
+    def cross_compiled(self, batch: int = 8) -> dict[str, Any]:
+        """What `cache warm` compiles without the card must load on it, and give the tokens of its own compile."""
+        cache, child = self.folder / "cross", self.child()
+        child["env"] |= {"AUTOTUNE_CACHE_DIR": cache, cross.VARIABLE: 1}
+        autotune("cache", "warm", *self.job, "--batch-size", batch, "--device", self.card, cache=cache, **child)
+        found, own = in_child(speed, self.options.model, batch, self.options.length, **child).result, self.speed(batch)
+        same = found["first_tokens"] == own["first_tokens"]
+        ratio = found["tokens_per_second"] / own["tokens_per_second"]
+        return {
+            "ok": same and not found["compiles"],
+            "compiles": found["compiles"],
+            "same_tokens": same,
+            "speed": ratio,
+        }
+
+    def unchanged_program(self) -> dict[str, Any]:
+        code = "from benchmarks.gpu_check import plain_program; print(plain_program())"
+        command = sys.executable, "-m", "autotune", "cache", "exec", "--", sys.executable, "-c", code
+        first, second = (run(*command, **self.child()).result for _ in range(2))
+        misses = self.command("cache", "explain")["misses"]
+        return {"ok": first == second and not misses, "misses": misses}
 
     def transformers(self, batch: int) -> dict[str, Any]:
         config, length = locate(self.options.model).config, min(128, self.options.length)
@@ -199,8 +215,10 @@ class Checks:
         if first.get("ok"):
             batch = min(64, first["batch_size"])
             steps["stored executable loads"] = self.attempt(self.stored)
+            steps["an unchanged program hits the cache"] = self.attempt(self.unchanged_program)
             if on_gpu:
                 steps["figures without the device"] = self.attempt(self.without_the_device, device["kind"], first)
+                steps["executables compiled without the device run"] = self.attempt(self.cross_compiled)
                 steps["functions"] = self.attempt(self.functions)
             steps["speed"] = self.attempt(self.speed, batch)
             if on_gpu:
@@ -209,8 +227,6 @@ class Checks:
             steps["speed of transformers"] = self.attempt(self.transformers, batch)
         for setting in list(SETTINGS)[1 : None if on_gpu else 2]:
             steps[f"runs: {setting}"] = self.attempt(self.runs, setting)
-        if self.card.exists():
-            steps["executable compiled without the device runs"] = self.attempt(self.speed, 8, self.card)
         return {"ok": all(step.get("ok", True) for step in steps.values()), "device": device, "steps": steps}
 
 

@@ -76,6 +76,9 @@ class PoolChooser:
                 )
             return Pool(workload, cap, most)
         step = step if cap >= step else 1
+        warmed = workload.cross_batch(session) if self._batching.goal == "memory" else None
+        if warmed and warmed <= cap and not warmed % step and session.holds(workload, warmed):
+            return Pool(workload, warmed, most)
         answer = session.largest(workload, cap, step)
         if self._batching.goal == "throughput":
             answer, _ = fastest(session, workload, answer, step, self._weights)

@@ -1,11 +1,11 @@
-"""cache ls, stats, prune, clear, verify, warm and serve."""
+"""cache ls, stats, prune, clear, verify, explain, export, import, exec, warm and serve."""
 
 import contextlib
 import signal
 import sys
 from datetime import datetime
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, cast
 
 import click
 
@@ -100,6 +100,84 @@ def verify() -> Reply:
     return _removal(result, rebuilt if result["index_rebuilt"] else f"Checked {result['checked']} entries. ")
 
 
+def _counted(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"
+
+
+def _tally(hits: int, misses: int) -> str:
+    return f"{_counted(hits, 'hit', 'hits')}, {_counted(misses, 'miss', 'misses')}"
+
+
+@cache.command()
+@shared.remote_options
+@framed
+def explain() -> Reply:
+    """Say why the last run missed: for each function, the part of its key that differs from the nearest entry."""
+    from autotune.store import admin
+    from autotune.store.explain import explain
+
+    with admin.opened() as disk:
+        found = explain(disk)
+
+    def show() -> None:
+        if not found["hits"] and not found["misses"]:
+            return say("No run has used this cache yet; start one with `autotune cache exec -- COMMAND`.")
+        say(f"The last run had {_tally(found['hits'], len(found['misses']))}.")
+        slowest = sorted(found["misses"], key=lambda miss: -miss["seconds"])
+        rows = [(m["function"], f"{m['seconds']:.2f} s", ", ".join(m["differs"]) or "-", m["reason"]) for m in slowest]
+        if rows:
+            table(("function", "compile", "differs in", "why"), rows, "<><<")
+
+    return Reply(found, show)
+
+
+@cache.command()
+@click.argument("file", type=click.Path(path_type=Path))
+@framed
+def export(file: Path) -> Reply:
+    """Write the local entries to FILE, signed with AUTOTUNE_CACHE_SECRET."""
+    from autotune.store import admin
+    from autotune.store.bundle import export_entries
+
+    with admin.opened() as disk:
+        made = export_entries(disk, file)
+    entries = _counted(made["entries"], "entry", "entries")
+    return Reply(made, lambda: say(f"Wrote {entries}, {format_size(made['bytes'])}, to {file}"))
+
+
+@cache.command("import")
+@click.argument("file")
+@framed
+def import_(file: str) -> Reply:
+    """Add the entries of an exported FILE to the local cache, once their signatures are checked. - is stdin."""
+    from autotune.store import admin
+    from autotune.store.bundle import import_entries
+
+    with click.open_file(file, "rb") as opened, admin.opened() as disk:
+        added = import_entries(disk, cast(BinaryIO, opened), file)
+    return Reply(added, lambda: say(f"Imported {_counted(added['entries'], 'entry', 'entries')}."))
+
+
+@cache.command("exec", context_settings={"allow_interspersed_args": False})
+@shared.remote_options
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def exec_(command: tuple[str, ...]) -> None:
+    """Run COMMAND with every JAX compile of it, and of its Python children, going through the cache.
+
+    Signals and the exit code are passed on. A last line on stderr counts the hits and misses.
+    """
+    from autotune.jit.command import exit_as, run_cached
+
+    # Not `framed`, whose settings of the environment would reach the program.
+    with shared.showing_errors():
+        run = run_cached(command)
+    line = f"{_tally(run['hits'], run['misses'])}, {run['seconds_saved']:.1f} s saved"
+    if run["uncached"]:
+        line += f"; {len(run['uncached'])} not cached, as {' and '.join(dict.fromkeys(run['uncached']))}"
+    note(f"autotune cache: {line}")
+    exit_as(run["status"])
+
+
 @cache.command()
 @click.argument("models", nargs=-1, required=True)
 @several("--batch-size", help="Batch sizes, such as 8,32.  [default: the largest that fits]")
@@ -111,6 +189,7 @@ def verify() -> Reply:
 @framed
 def warm(models: tuple[str, ...], **options: Any) -> Reply:
     """Compile every combination ahead of time, and upload what the shared cache lacks. No weights are needed."""
+    from autotune.search import cross
     from autotune.sizing.warm import warm
 
     lists = options.pop("max_input_length"), options.pop("max_output_length"), options.pop("batch_size")
@@ -129,6 +208,8 @@ def warm(models: tuple[str, ...], **options: Any) -> Reply:
         for s in shapes
     ]
     data = {"shapes": shapes, "compiles": sum(each["compiles"] for each in shapes)}
+    if any(each["cross_compiled"] for each in shapes):
+        note(f"No card has yet confirmed executables compiled without one; a card uses them with {cross.VARIABLE}=1.")
     return Reply(data, lambda: table(("model", "input", "output", "batch", "kept", "compiles"), rows, "<>>><>"))
 
 

@@ -10,7 +10,7 @@ import os
 import sys
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
@@ -125,7 +125,7 @@ goal_option = option(
 )
 
 
-def _set_up(verbose: bool) -> None:
+def _show_warnings(verbose: bool) -> None:
     seen: set[str] = set()
 
     def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
@@ -133,10 +133,13 @@ def _set_up(verbose: bool) -> None:
             seen.add(str(message))
             note(str(message) if category is AutotuneWarning else first_line(Exception(message)), "warning")
 
-    atexit.register(gc.freeze)  # Python would spend a third of a second on collecting JAX's modules.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     warnings.showwarning = show
     warnings.simplefilter("always", AutotuneWarning)
+
+
+def _set_up(verbose: bool) -> None:
+    atexit.register(gc.freeze)  # Python would spend a third of a second on collecting JAX's modules.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     if verbose:
         logging.basicConfig(format="%(message)s")
         logging.getLogger("autotune").setLevel(logging.DEBUG)
@@ -166,8 +169,23 @@ def _fail(error: Exception, as_json: bool, verbose: bool) -> NoReturn:
     sys.exit(1 if isinstance(error, NothingFitsError) else 2)
 
 
+@contextlib.contextmanager
+def showing_errors(as_json: bool = False, verbose: bool = False) -> Iterator[None]:
+    """Turns a warning into a line, and an error into a sentence and an exit code."""
+    _show_warnings(verbose)
+    try:
+        yield
+    except KeyboardInterrupt as interruption:
+        note(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ())]))
+        os._exit(130)  # A compile or a step that is under way cannot be stopped, and would hold up the exit.
+    except BrokenPipeError:
+        os._exit(141)
+    except Exception as error:
+        _fail(error, as_json, verbose)
+
+
 def framed(command: Callable[..., Reply]) -> Command:
-    """Adds --json and --verbose, keeps stdout for the result, and turns errors into a sentence and an exit code."""
+    """Adds --json and --verbose, keeps stdout for the result, and shows errors."""
 
     @option("--json", "as_json", is_flag=True, help="Print one JSON object.")
     @verbose_option
@@ -175,17 +193,10 @@ def framed(command: Callable[..., Reply]) -> Command:
     def frame(as_json: bool, verbose: bool, **options: Any) -> None:
         verbose = verbose or click.get_current_context().find_root().params.get("verbose", False)
         _set_up(verbose)
-        try:
+        with showing_errors(as_json, verbose):
             with contextlib.redirect_stdout(sys.stderr):  # A user's function may print.
                 reply = command(**options)
             click.echo(json.dumps(reply.data, indent=2)) if as_json else reply.show()
-        except KeyboardInterrupt as interruption:
-            note(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ())]))
-            os._exit(130)  # A compile or a step that is under way cannot be stopped, and would hold up the exit.
-        except BrokenPipeError:
-            os._exit(141)
-        except Exception as error:
-            _fail(error, as_json, verbose)
         sys.exit(reply.exit_code)
 
     return frame

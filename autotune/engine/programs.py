@@ -165,6 +165,13 @@ class Allocate(Stage):
         return False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Outline(Stage):
+    """It is never compiled. Its key stands for all the stages of a job, at any batch."""
+
+    shapes: Shapes
+
+
 @dataclass(frozen=True)
 class Stages:
     """All the programs of an engine, in the order of its layers."""

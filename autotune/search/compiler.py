@@ -13,9 +13,11 @@ from autotune.devices.peaks import core_count
 from autotune.devices.settings import without_jax_cache
 from autotune.devices.target import jaxlib_version
 from autotune.errors import AutotuneError, first_line
+from autotune.jit.compiles import through_the_cache
 from autotune.search.buffers import read_buffers
 from autotune.search.program import Buffer, Compilable, Memory, read_memory
 from autotune.search.scratch import Scratch, read_scratch
+from autotune.store.entry import Entry
 
 if TYPE_CHECKING:
     import jax
@@ -34,6 +36,8 @@ class Outcome:
     seconds: float = 0
     buffers: tuple[Buffer, ...] = ()
     executable: "jax.stages.Compiled | None" = None
+    stored: Entry | None = None
+    """In place of the executable, from the process that compiles for a described device."""
 
     @property
     def required(self) -> int | None:
@@ -46,10 +50,12 @@ def is_refusal(message: str) -> bool:
 
 
 def _options(program: Compilable, platform: str, described: bool, kernel_cache: str) -> dict[str, Any]:
+    """With no `kernel_cache`, an executable for a described GPU is one that a card can run."""
     # Autotuning runs kernels on buffers of the real size, inside the compile.
     options: dict[str, Any] = {"xla_gpu_autotune_level": 0} if platform == "gpu" else {}
     if platform == "gpu" and described:
         options[_CUB_MODE] = "DEVICELESS_CUB_NO_FALLBACK"
+    if platform == "gpu" and described and kernel_cache:
         # Making kernels comes after the plan and takes most of the time, and few of them depend on the size.
         options["xla_gpu_kernel_cache_file"] = kernel_cache
         if jaxlib_version() < (0, 12):
@@ -66,7 +72,8 @@ def _compile(
     start = time.perf_counter()
     with tempfile.TemporaryDirectory(prefix="autotune-") as dump:
         try:
-            executable = lowered.compile(options | ({"xla_dump_to": dump} if with_buffers else {}))
+            with through_the_cache(False):  # The prober stores it, under a key that needs no lowering.
+                executable = lowered.compile(options | ({"xla_dump_to": dump} if with_buffers else {}))
         except jax.errors.JaxRuntimeError as error:
             if is_refusal(str(error)):
                 return Outcome(None, first_line(error), time.perf_counter() - start)

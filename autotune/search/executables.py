@@ -1,6 +1,7 @@
 """Executables as cache entries."""
 
 import logging
+from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from autotune.devices.local import local_devices
@@ -14,7 +15,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def to_entry(executable: "jax.stages.Compiled", label: str, seconds: float) -> Entry | None:
+def to_entry(executable: "jax.stages.Compiled", ids: Sequence[int], label: str, seconds: float) -> Entry | None:
     from jax.experimental import serialize_executable
 
     try:
@@ -22,8 +23,7 @@ def to_entry(executable: "jax.stages.Compiled", label: str, seconds: float) -> E
     except Exception as error:  # Host callbacks, for one, do not serialize.
         log.info("%s cannot be stored: %s", label, first_line(error))
         return None
-    ids = [device.id for device in executable.runtime_executable().local_devices()]  # type: ignore[union-attr]
-    data = {"inputs": inputs.num_leaves, "outputs": outputs.num_leaves, "device_ids": ids}
+    data = {"inputs": inputs.num_leaves, "outputs": outputs.num_leaves, "device_ids": list(ids)}
     return Entry("executable", label, seconds, data, payload)
 
 

@@ -10,7 +10,7 @@ from autotune.devices.local import devices_of
 from autotune.devices.settings import compiler_settings
 from autotune.devices.target import Target, compiler_versions
 from autotune.errors import AutotuneError, NothingFitsError
-from autotune.search import executables
+from autotune.search import cross, executables
 from autotune.search.compiler import Outcome, compile_programs
 from autotune.search.program import Buffer, Memory, Program
 from autotune.search.scratch import Scratch
@@ -46,6 +46,9 @@ class Prober:
         self._seen: dict[str, Outcome] = {}
         self._made: dict[str, jax.stages.Compiled] = {}
         self._loaded: dict[str, jax.stages.Compiled] = {}
+        self._borrows = cross.is_wanted(target)
+        self._borrowed: set[Program] = set()
+        """Those whose figures and executable come from a compile with no device."""
         self._environment = {
             "method": METHOD,
             "python": sys.version_info[:2],
@@ -70,6 +73,8 @@ class Prober:
         return {"program": program.identity(), "options": dict(program.compiler_options), **self._environment}
 
     def _key(self, kind: str, program: Program) -> Key:
+        if kind in (cross.KIND, cross.BATCH):
+            return cross.key_of(self._parts(program), self.target, kind)
         return Key(kind, self._parts(program) | ({"labels": program.labels()} if kind == "buffers" else {}))
 
     def _label(self, program: Program) -> str:
@@ -87,17 +92,21 @@ class Prober:
         if outcome.memory or not self.target.is_local:
             self._cache.put(key, entry)
 
-    def _compile(self, programs: Sequence[Program], with_buffers: bool = False) -> list[Outcome]:
+    def _compile(self, programs: Sequence[Program], made: str) -> list[Outcome]:
+        """`made` is the kind of entry that was missed."""
         if not programs:
             return []
+        with_buffers = made == "buffers"
         self.compiles += len(programs)
         if self.target.is_local:
             outcomes = compile_programs(programs, devices_of(self.target), with_buffers)
         else:
             self._worker = self._worker or Worker(self.target)
-            outcomes = self._worker.compile([program.portable() for program in programs], with_buffers)
+            outcomes = self._worker.compile([each.portable() for each in programs], with_buffers, made == cross.KIND)
         for program, outcome in zip(programs, outcomes, strict=True):
-            self._record("figures", program, outcome)
+            if made != cross.KIND:
+                self._record("figures", program, outcome)
+            self._cache.compiled(self._key(made, program), self._label(program), outcome.seconds)
         return outcomes
 
     def _keep(self, program: Program, outcome: Outcome) -> None:
@@ -105,7 +114,7 @@ class Prober:
         key = self._key("executable", program)
         self._made[key.digest] = outcome.executable
         if self._cache.enabled and (
-            entry := executables.to_entry(outcome.executable, self._label(program), outcome.seconds)
+            entry := executables.to_entry(outcome.executable, self.target.ids, self._label(program), outcome.seconds)
         ):
             self._cache.put(key, entry)
 
@@ -119,11 +128,47 @@ class Prober:
 
     def probe(self, programs: Sequence[Program], keep_within: int = 0) -> list[Outcome]:
         """The figures of each program. Any that is compiled and needs at most `keep_within` bytes is kept."""
-        with self._making(programs, lambda program: self._known(self._key("figures", program))) as wanted:
-            for program, outcome in zip(wanted, self._compile(wanted), strict=True):
+        with self._making(
+            programs, lambda each: self._known(self._key("figures", each)) or self._borrow(each)
+        ) as wanted:
+            for program, outcome in zip(wanted, self._compile(wanted, "figures"), strict=True):
                 if outcome.executable and (outcome.required or 0) <= keep_within:
                     self._keep(program, outcome)
         return [self._seen[self._key("figures", program).digest] for program in programs]
+
+    def _borrow(self, program: Program) -> bool:
+        entry = self._cache.get(self._key(cross.KIND, program)) if self._borrows else None
+        if entry and (outcome := cross.load(entry, program, self.target)) and outcome.executable:
+            self._seen[self._key("figures", program).digest] = outcome
+            self._loaded[self._key("executable", program).digest] = outcome.executable
+            self._borrowed.add(program)
+        return program in self._borrowed
+
+    def give_back(self, programs: Iterable[Program]) -> bool:
+        """Where any of them is cross-compiled: forget those, and borrow no more."""
+        returned = self._borrowed.intersection(programs) if self._borrowed else set()
+        for program in returned:
+            del self._seen[self._key("figures", program).digest], self._loaded[self._key("executable", program).digest]
+        self._borrowed -= returned
+        self._borrows &= not returned
+        return bool(returned)
+
+    def cross_compile(self, programs: Sequence[Program]) -> None:
+        """See that the cache has executables for a card like the described one."""
+        with self._making(programs, lambda program: self._cache.get(self._key(cross.KIND, program))) as wanted:
+            for program, outcome in zip(wanted, self._compile(wanted, cross.KIND), strict=True):
+                if not outcome.stored:
+                    raise AutotuneError(f"{program.label} cannot be stored with no card; run this on the card.")
+                entry = cross.to_entry(outcome, self.target, self._label(program))
+                self._cache.put(self._key(cross.KIND, program), entry)
+
+    def note_cross_batch(self, program: Program, batch: int) -> None:
+        """`program` stands for its workload."""
+        self._cache.put(self._key(cross.BATCH, program), Entry(cross.BATCH, self._label(program), 0, {"batch": batch}))
+
+    def cross_batch(self, program: Program) -> int | None:
+        entry = self._cache.get(self._key(cross.BATCH, program)) if self._borrows else None
+        return entry.data["batch"] if entry else None
 
     def discard(self, programs: Iterable[Program]) -> None:
         """Drop their executables, where it was this prober that made them."""
@@ -134,7 +179,7 @@ class Prober:
     def inspect(self, programs: Sequence[Program]) -> list[Outcome]:
         """Each program's figures with its largest buffers."""
         with self._making(programs, lambda program: self._known(self._key("buffers", program))) as wanted:
-            outcomes = self._compile(wanted, with_buffers=True)
+            outcomes = self._compile(wanted, "buffers")
             for program, outcome in zip(wanted, outcomes, strict=True):
                 self._record("buffers", program, outcome)
         return [self._seen[self._key("buffers", program).digest] for program in programs]
@@ -154,10 +199,10 @@ class Prober:
 
         def is_done(program: Program) -> object:
             key = self._key("executable", program)
-            return key.digest in self._made or is_there(key)
+            return key.digest in self._made or key.digest in self._loaded or is_there(key)
 
         with self._making(programs, is_done) as wanted:
-            for program, outcome in zip(wanted, self._compile(wanted), strict=True):
+            for program, outcome in zip(wanted, self._compile(wanted, "executable"), strict=True):
                 if outcome.executable is None:
                     raise NothingFitsError(
                         f"The compiler refuses {program.label} ({outcome.refusal}); use a smaller batch."

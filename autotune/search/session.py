@@ -82,7 +82,10 @@ class Session:
         programs = workload.programs(size)
         # One of several programs may serve other sizes too, so its own figure does not say whether to keep it.
         outcomes = self.prober.probe(programs, self.budget.bytes if len(programs) == 1 else LARGEST)
-        return _whole(workload, size, dict(zip(programs, outcomes, strict=True)))
+        whole = _whole(workload, size, dict(zip(programs, outcomes, strict=True)))
+        if not self.fits(whole) and self.prober.give_back(programs):  # The card's own compile may need less.
+            return self.need(workload, size)
+        return whole
 
     def holds(self, workload: Workload, size: int) -> bool:
         return workload.resident_bytes(size) <= self.budget.bytes and self.fits(self.need(workload, size))

@@ -20,6 +20,7 @@ from autotune.devices.settings import JAX_DEFAULTS, compiler_settings
 from autotune.devices.target import Target
 from autotune.errors import AutotuneError, first_line
 from autotune.search.compiler import Outcome, compile_programs
+from autotune.search.executables import to_entry
 from autotune.search.program import Compilable
 
 
@@ -62,10 +63,12 @@ class Worker:
             env=_environment(),
         )
 
-    def compile(self, programs: Sequence[Compilable], with_buffers: bool) -> list[Outcome]:
+    def compile(self, programs: Sequence[Compilable], with_buffers: bool, to_run: bool = False) -> list[Outcome]:
+        """With `to_run`, each outcome has its executable, `stored`."""
         assert self._process.stdin and self._process.stdout
+        kernel_cache = "" if to_run else f"{self._folder.name}/kernels"
         try:
-            pickle.dump((self._target, programs, with_buffers, f"{self._folder.name}/kernels"), self._process.stdin)
+            pickle.dump((self._target, programs, with_buffers, kernel_cache), self._process.stdin)
             self._process.stdin.flush()
             reply = pickle.load(self._process.stdout)
         except (OSError, EOFError, pickle.UnpicklingError) as error:
@@ -102,7 +105,14 @@ def _answer(
         )
     try:
         outcomes = compile_programs(programs, devices, with_buffers, described=True, kernel_cache=kernel_cache)
-        return [replace(outcome, executable=None) for outcome in outcomes]
+        ids = [device.id for device in devices]  # type: ignore[attr-defined]
+        stored = (
+            to_entry(each.executable, ids, "", each.seconds) if each.executable and not kernel_cache else None
+            for each in outcomes
+        )
+        return [
+            replace(outcome, executable=None, stored=entry) for outcome, entry in zip(outcomes, stored, strict=True)
+        ]
     except Exception as error:
         traceback.print_exc()
         if isinstance(error, AutotuneError):

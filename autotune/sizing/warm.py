@@ -22,14 +22,14 @@ def warm(
     options: Mapping[str, Any],
     progress: OnProgress | None = None,
 ) -> Iterator[dict[str, Any]]:
-    """Every combination. With no batch size, that is the search and its winner. A described device has only figures."""
+    """Every combination. With no batch size, that is the search and its winner. A described TPU has only figures."""
     reset = publishing.set(True)
     try:
         for model, prompt, output, batch in itertools.product(
             models, input_lengths or [None], output_lengths or [None], batch_sizes or [None]
         ):
             lengths: dict[str, Any] = {"max_input_length": prompt, "max_output_length": output}
-            compiles = 0
+            compiles, searched = 0, batch is None
             if batch is None:
                 found = estimate(model, progress=progress, **search, **lengths, **options)
                 job, batch, compiles = found._job, found.batch_size, found.compiles
@@ -40,6 +40,8 @@ def warm(
             with session:
                 if target.is_local:
                     workload.store(session, batch)
+                elif target.platform == "gpu":
+                    workload.cross_compile(session, batch, searched)
                 outcome = session.need(workload, batch)
             yield {
                 "model": job.checkpoint.name,
@@ -47,7 +49,8 @@ def warm(
                 "max_output_length": job.max_output_length,
                 "batch_size": batch,
                 "required_bytes": outcome.required,
-                "executable": target.is_local,
+                "executable": target.is_local or target.platform == "gpu",
+                "cross_compiled": not target.is_local and target.platform == "gpu",
                 "compiles": compiles + session.compiles,
             }
     finally:

@@ -6,13 +6,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from autotune.errors import AutotuneError, first_line
-from autotune.store.cache import local_disk, read_tag
+from autotune.store.cache import local_disk
+from autotune.store.differences import read_tag
 from autotune.store.disk import FAILURES, Disk, Row, is_corruption
 from autotune.store.entry import decode
 
 
 @contextlib.contextmanager
-def _local() -> Iterator[Disk]:
+def opened() -> Iterator[Disk]:
     disk = local_disk()
     try:
         yield disk
@@ -27,7 +28,7 @@ def _removed(rows: list[Row]) -> dict[str, Any]:
 
 def entries() -> list[dict[str, Any]]:
     """The most recently used first."""
-    with _local() as disk:
+    with opened() as disk:
         tagged = [(row, read_tag(row)) for row in reversed(disk.rows())]
     return [
         {"key": row.key, "kind": tag["kind"], "label": tag["label"], "bytes": row.bytes, "last_used": row.last_used}
@@ -36,7 +37,7 @@ def entries() -> list[dict[str, Any]]:
 
 
 def stats() -> dict[str, Any]:
-    with _local() as disk:
+    with opened() as disk:
         (count, size), counters = disk.totals(), disk.counters()
         executables = sum(read_tag(row)["kind"] == "executable" for row in disk.rows())
     tiers = {
@@ -47,13 +48,13 @@ def stats() -> dict[str, Any]:
 
 
 def prune(max_bytes: int | None, unused_days: float | None) -> dict[str, Any]:
-    with _local() as disk:
+    with opened() as disk:
         since = 0 if unused_days is None else time.time() - unused_days * 86400
         return _removed(disk.shrink(disk.limit if max_bytes is None else max_bytes, used_since=since))
 
 
 def clear() -> dict[str, Any]:
-    with _local() as disk:
+    with opened() as disk:
         rows = []
         with contextlib.suppress(*FAILURES):  # A damaged cache can be cleared too.
             rows = disk.rows()
@@ -62,7 +63,7 @@ def clear() -> dict[str, Any]:
 
 
 def verify() -> dict[str, Any]:
-    with _local() as disk:
+    with opened() as disk:
         try:
             rows = disk.rows()
             damaged = [row for row in rows if not decode(row.key, disk.peek(row.key))]

@@ -64,7 +64,10 @@ class _Transfer:
             except Exception as error:
                 result.set_exception(error)
 
-        (thread := threading.Thread(target=work, daemon=True)).start()
+        try:
+            (thread := threading.Thread(target=work, daemon=True)).start()
+        except RuntimeError:  # Python 3.12 starts no thread once the program has ended, while uploads still go on.
+            return action(self)
         while thread.is_alive() and (left := self._deadline - time.monotonic()) > 0:
             thread.join(left)
         if not result.done():

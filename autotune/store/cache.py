@@ -7,7 +7,7 @@ import json
 import logging
 import os
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -15,9 +15,13 @@ import platformdirs
 
 from autotune.errors import first_line, warn
 from autotune.sizes import parse_size
-from autotune.store.disk import DEFAULT_LIMIT, FAILURES, Disk, Row, is_corruption
+from autotune.store import runs
+from autotune.store.differences import differences, nearest, read_tag, tag_of
+from autotune.store.disk import DEFAULT_LIMIT, FAILURES, Disk, is_corruption
 from autotune.store.entry import Entry, Key, decode, encode, flatten
+from autotune.store.latest import note_latest
 from autotune.store.shared import shared_tier
+from autotune.store.uploads import uploads
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -42,37 +46,28 @@ def local_disk() -> Disk:
     return _disk(cache_root(), "local", parse_size(limit, "AUTOTUNE_CACHE_SIZE") if limit else DEFAULT_LIMIT)
 
 
-def read_tag(row: Row) -> dict[str, Any]:
-    """An entry's kind, label and key parts, kept in the index so that listing reads no payload."""
-    with contextlib.suppress(ValueError, TypeError):
-        return {"kind": "?", "label": "?", "parts": {}} | json.loads(row.tag or "")
-    return {"kind": "?", "label": "?", "parts": {}}
-
-
-def explain_miss(disk: Disk, key: Key) -> str:
+def _explain_miss(disk: Disk, key: Key) -> str:
     wanted = flatten(key.parts)
-
-    def differences(tag: dict[str, Any]) -> list[str]:
-        names = sorted(wanted.keys() | tag["parts"].keys())
-        pairs = ((name, wanted.get(name, "unset"), tag["parts"].get(name, "unset")) for name in names)
-        return [f"{name} is {now}, not {before}" for name, now, before in pairs if now != before]
-
-    others = [tag for tag in map(read_tag, reversed(disk.rows())) if tag["kind"] == key.kind]
-    if not others:
+    if not (tag := nearest(wanted, (tag for tag in map(read_tag, reversed(disk.rows())) if tag["kind"] == key.kind))):
         return "there is no entry of this kind yet"
-    nearest = min(others, key=lambda tag: len(differences(tag)))
-    return f"the nearest entry is {nearest['label']}; {'; '.join(differences(nearest)) or 'it was damaged'}"
+    found = "; ".join(map(str, differences(wanted, tag["parts"])))
+    return f"the nearest entry is {tag['label']}; {found or 'it was damaged'}"
 
 
 class Cache:
     """The local tier, and the shared one behind it."""
 
-    def __init__(self, enabled: bool = True) -> None:
+    def __init__(self, enabled: bool = True, background: bool = False, uploading: bool = True) -> None:
+        """With `background`, nobody waits for an upload until the process ends."""
         self._disk = local_disk() if enabled else None
         self._shared = shared_tier() if enabled else None
-        self._unshared: dict[str, bytes] = {}
+        self._wanted, self._background, self._uploading = enabled, background, uploading
+        self._unshared: dict[str, tuple[dict[str, Any], bytes]] = {}
         self._missed: set[str] = set()
-        self._saved: dict[str, float] = {}
+        self._damaged: set[str] = set()
+        self._hits: dict[str, tuple[str, float]] = {}
+        """By label, since figures and executable come from one compile: the key, and the seconds saved."""
+        self._compiled: list[runs.Event] = []
         self._counts: Counter[str] = Counter()
 
     @property
@@ -88,13 +83,14 @@ class Cache:
                 self._shared.put(key.digest, stored)
         elif not again:
             self._missed.add(key.digest)
+            self._damaged.update([key.digest] * (stored is not None))
             self._counts["local_misses"] += 1
             entry = self._from_shared(key)
         if entry:
-            self._saved[entry.label] = entry.seconds  # Figures and executable come from one compile.
+            self._hits[entry.label] = key.digest, entry.seconds
             log.debug("cache hit: %s of %s", key.kind, entry.label)
         elif not again and log.isEnabledFor(logging.DEBUG) and self._disk:
-            log.debug("cache miss for %s: %s", key.kind, self._attempt(lambda disk: explain_miss(disk, key)))
+            log.debug("cache miss for %s: %s", key.kind, self._attempt(lambda disk: _explain_miss(disk, key)))
         return entry
 
     def _from_shared(self, key: Key) -> Entry | None:
@@ -108,39 +104,65 @@ class Cache:
         return entry
 
     def _store(self, key: Key, entry: Entry, stored: bytes) -> None:
-        tag = json.dumps({"kind": entry.kind, "label": entry.label, "parts": flatten(key.parts)})
-        self._attempt(lambda disk: disk.put(key.digest, stored, tag))
+        self._attempt(lambda disk: disk.put(key.digest, stored, json.dumps(tag_of(key, entry))))
 
     def put(self, key: Key, entry: Entry) -> None:
         """An executable is shared only on closing, since the search may yet beat it. A timing holds only here."""
         stored = encode(key.digest, entry)
-        self._store(key, entry, stored)
         if self._shared and key.kind == "executable":
-            self._unshared[key.digest] = stored
-        elif self._shared and key.kind != "timing":
+            self._unshared[key.digest] = tag_of(key, entry), stored
+        self._store(key, entry, stored)
+        if self._shared and key.kind not in ("executable", "timing"):
             self._shared.put(key.digest, stored)
+
+    def compiled(self, key: Key, label: str, seconds: float, reason: str = "") -> None:
+        """For the log of this run."""
+        self._hits.pop(label, None)
+        reason = reason or "its entry was damaged" * (key.digest in self._damaged)
+        self._compiled.append(runs.Event("miss", key.digest, label, seconds, key.kind, flatten(key.parts), reason))
+
+    def passed_over(self, label: str, reason: str) -> None:
+        runs.record(self._disk, [runs.Event("uncached", "", label, reason=reason)])
 
     def delete(self, key: Key) -> None:
         self._unshared.pop(key.digest, None)
         self._attempt(lambda disk: disk.delete(key.digest))
 
-    def locks(self, keys: Sequence[Key]) -> contextlib.ExitStack:
+    def locks(self, keys: Sequence[Key], group: str = "") -> contextlib.ExitStack:
         """Wait until no other process is making these entries, and keep others waiting in turn."""
-        return self._attempt(lambda disk: disk.locks(key.digest for key in keys)) or contextlib.ExitStack()
+        return self._attempt(lambda disk: disk.locks((key.digest for key in keys), group)) or contextlib.ExitStack()
+
+    def _upload(self, digest: str, tag: dict[str, Any], stored: bytes) -> None:
+        if self._shared and self._uploading:
+            self._shared.put(digest, stored)
+            note_latest(self._shared, digest, tag)
+        runs.record(self._disk, [runs.Event("uploaded", digest)])
 
     def share_executables(self) -> None:
-        while self._shared and self._unshared:
-            self._shared.put(*self._unshared.popitem())
+        while self._unshared:
+            digest, (tag, stored) = self._unshared.popitem()
+            upload = functools.partial(self._upload, digest, tag, stored)
+            uploads.add(upload) if self._background else upload()
+
+    def share_stored(self, digests: Iterable[str]) -> None:
+        """Upload these local entries, where the shared tier lacks them."""
+        for digest in digests:
+            if self._shared and self._shared.lacks(digest):
+                stored = self._attempt(functools.partial(Disk.peek, key=digest))
+                if stored and decode(digest, stored):
+                    self._shared.put(digest, stored)
 
     def close(self) -> None:
         """It can still be used afterwards."""
+        hits = [runs.Event("hit", digest, label, seconds) for label, (digest, seconds) in self._hits.items()]
+        if self._wanted:
+            runs.record(self._disk, [*hits, *self._compiled])
         self.share_executables()
         if self._counts:
-            counts = {**self._counts, "seconds_saved": sum(self._saved.values())}
+            counts = {**self._counts, "seconds_saved": sum(hit.seconds for hit in hits)}
             self._attempt(lambda disk: disk.count(counts))
-        self._counts.clear()
-        self._missed.clear()
-        self._saved.clear()
+        for held in (self._counts, self._missed, self._damaged, self._hits, self._compiled):
+            held.clear()
 
     def _attempt(self, action: Callable[[Disk], T]) -> T | None:
         disk = self._disk

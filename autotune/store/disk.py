@@ -18,6 +18,8 @@ from diskcache.core import MODE_BINARY, MODE_RAW
 from autotune.sizes import GIB
 
 DEFAULT_LIMIT = 10 * GIB
+LONGEST_WAIT = 600.0
+"""Seconds to wait for another process's compile. It may have been suspended."""
 FAILURES = (OSError, sqlite3.Error, diskcache.Timeout)
 
 
@@ -144,15 +146,20 @@ class Disk:
         counters = self._open("counters")
         return {name: counters.get(name) or 0 for name in counters if name}
 
-    def locks(self, keys: Iterable[str]) -> contextlib.ExitStack:
-        """Hold the keys' locks. They are the operating system's, so they end with a holder that is killed."""
+    def locks(self, keys: Iterable[str], group: str = "") -> contextlib.ExitStack:
+        """Hold the keys' locks. They are the operating system's, so they end with a holder that is killed.
+
+        Those of another `group` may be taken while these are held.
+        """
         import filelock
 
         self.prepare()
         with contextlib.ExitStack() as held:
             # One order for everyone rules out deadlock, and keys share 4096 files, so these never pile up.
             for prefix in sorted({key[:3] for key in keys}):
-                held.enter_context(filelock.FileLock(self.folder / "locks" / prefix))
+                lock = filelock.FileLock(self.folder / "locks" / (group + prefix))
+                with contextlib.suppress(filelock.Timeout):
+                    held.enter_context(lock.acquire(LONGEST_WAIT, poll_interval=0.01))
             return held.pop_all()
 
     def destroy(self) -> None:

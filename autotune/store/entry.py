@@ -30,6 +30,13 @@ class Key:
         return hashlib.sha256(text.encode()).hexdigest()
 
 
+def _shortened(text: str) -> str:
+    """Both ends, since a function's batch is usually its last argument."""
+    if text.isalnum():
+        return f"#{text[:12]}"
+    return f"{text[:30]} … {text[-50:]} #{hashlib.sha256(text.encode()).hexdigest()[:8]}" if len(text) > 96 else text
+
+
 def flatten(parts: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
     """A key's parts by dotted name, as text short enough to show."""
     flat: dict[str, str] = {}
@@ -38,9 +45,7 @@ def flatten(parts: Mapping[str, Any], prefix: str = "") -> dict[str, str]:
             flat |= flatten(value, f"{prefix}{name}.")
         else:
             text = str(value)
-            flat[prefix + name] = (
-                text if len(text) < 64 else f"{text[:40]!r}… #{hashlib.sha256(text.encode()).hexdigest()[:8]}"
-            )
+            flat[prefix + name] = text if len(text) < 64 else _shortened(text)
     return flat
 
 

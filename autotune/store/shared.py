@@ -1,10 +1,6 @@
-"""The shared tier: signed entries in a store that is trusted with nothing, and that may be down.
-
-A stored object is 8 bytes that identify the secret, an HMAC-SHA256 of the key and the entry, and the entry.
-"""
+"""The shared tier: signed entries in a store that is trusted with nothing, and that may be down."""
 
 import functools
-import hmac
 import os
 import time
 from collections.abc import Callable
@@ -12,11 +8,16 @@ from typing import TypeVar
 from urllib.parse import urlsplit
 
 from autotune.errors import AutotuneError, first_line, warn
+from autotune.sizes import MIB
+from autotune.store.entry import MAGIC
+from autotune.store.signing import SIGNATURE_BYTES, Signer, require_secret
 
 T = TypeVar("T")
 
 RETRY_AFTER = 300.0
-_ID, _SIGNED = slice(0, 8), 40
+SLOW_ANSWER = 1.0
+"""Seconds, and one more for each MiB. A program has many small functions, which compile in less."""
+_MOST_SLOW_ANSWERS = 3
 _SENSITIVE = ("SECRET", "TOKEN", "ACCESS_KEY", "ACCOUNT_KEY")
 
 
@@ -30,19 +31,15 @@ class SharedTier:
             raise AutotuneError("The remote cache is not a valid URL; write it like https://host:port/path.") from None
         self.name = url._replace(netloc=url.netloc.rpartition("@")[2], query="", fragment="").geturl()
         self.writable, self.troubled = not read_only, False
-        self._backend, self._secret = open_backend(url), secret
+        self._backend, self._signer, self._slow_answers = open_backend(url), Signer(secret), 0
         self._private = [
             url.password,
             url.query,
             *(v for k, v in os.environ.items() if any(s in k for s in _SENSITIVE)),
         ]
-        self._secret_id = hmac.digest(secret, b"autotune secret id", "sha256")[_ID]
+        self.noted: set[str] = set()
+        """The functions whose latest entry this process has noted there."""
         self._paused_until = {"read": 0.0, "write": 0.0}
-
-    def _signature(self, key: str, entry: bytes | memoryview) -> bytes:
-        mac = hmac.new(self._secret, f"autotune entry {key}\n".encode(), "sha256")
-        mac.update(entry)
-        return self._secret_id + mac.digest()
 
     def _warn_once(self, problem: str) -> None:
         if not self.troubled:
@@ -63,14 +60,24 @@ class SharedTier:
             self._warn_once(f"fails to {kind} ({first_line(Exception(said))}); going on without it.")
             return None
 
+    def _download(self, key: str) -> bytes | None:
+        if self._slow_answers >= _MOST_SLOW_ANSWERS:
+            self._slow_answers = 0
+            raise OSError("its answers are too slow")
+        start = time.monotonic()
+        stored = self._backend.get(key)
+        slow = time.monotonic() - start > SLOW_ANSWER + len(stored or b"") / MIB
+        self._slow_answers = self._slow_answers + 1 if slow else 0
+        return stored
+
     def get(self, key: str) -> bytes | None:
         """An entry's bytes, only once its signature has been verified."""
-        stored = self._attempt("read", lambda: self._backend.get(key))
+        stored = self._attempt("read", lambda: self._download(key))
         if stored is None:
             return None
-        if hmac.compare_digest(stored[:_SIGNED], self._signature(key, memoryview(stored)[_SIGNED:])):
-            return stored[_SIGNED:]
-        if stored[_ID] != self._secret_id and stored[_SIGNED:].startswith(b"autotune"):
+        if (entry := self._signer.verified(f"entry {key}", stored)) is not None:
+            return entry
+        if not self._signer.names_this_secret(stored) and stored.startswith(MAGIC, SIGNATURE_BYTES):
             self.writable = False  # Or one misconfigured machine would overwrite the whole fleet's entries.
             self._warn_once("holds entries signed with another secret, so it is not used; check AUTOTUNE_CACHE_SECRET.")
         else:
@@ -79,25 +86,21 @@ class SharedTier:
 
     def put(self, key: str, entry: bytes) -> None:
         if self.writable:
-            self._attempt("write", lambda: self._backend.put(key, self._signature(key, entry) + entry))
+            self._attempt("write", lambda: self._backend.put(key, self._signer.sign(f"entry {key}", entry)))
 
     def lacks(self, key: str) -> bool:
         return self.writable and self._attempt("read", lambda: self._backend.has(key)) is False
 
 
 @functools.lru_cache(maxsize=8)
-def _tier(address: str, secret: str, read_only: bool, _token: str | None) -> SharedTier:
-    return SharedTier(address, os.fsencode(secret), read_only)
+def _tier(address: str, secret: bytes, read_only: bool, _token: str | None) -> SharedTier:
+    return SharedTier(address, secret, read_only)
 
 
 def shared_tier() -> SharedTier | None:
     """The tier that the environment names. There is one per process, so that it remembers an outage."""
     if not (address := os.environ.get("AUTOTUNE_REMOTE_CACHE", "").strip()):
         return None
-    if not (secret := os.environ.get("AUTOTUNE_CACHE_SECRET", "").strip()):
-        raise AutotuneError(
-            "A shared cache needs a signing key, since its entries are native code; "
-            "set AUTOTUNE_CACHE_SECRET to the same random value (openssl rand -hex 32) on every machine."
-        )
+    secret = require_secret("A shared cache")
     read_only = os.environ.get("AUTOTUNE_REMOTE_READ_ONLY", "").strip().lower() not in ("", "0", "false", "no", "off")
     return _tier(address, secret, read_only, os.environ.get("AUTOTUNE_CACHE_TOKEN"))

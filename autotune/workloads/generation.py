@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, Any
 from autotune.devices.budget import Budget
 from autotune.devices.local import devices_of
 from autotune.devices.target import Target
-from autotune.engine.programs import Allocate, Block, Head, Stage, Stages, stages_of
+from autotune.engine.programs import Allocate, Block, Head, Outline, Stage, Stages, stages_of
 from autotune.engine.shapes import Shapes
 from autotune.errors import NothingFitsError
 from autotune.model.params import ArraySpec
+from autotune.search import cross
 from autotune.search.buffers import largest
 from autotune.search.compiler import Outcome
 from autotune.search.program import Buffer, Memory
@@ -173,10 +174,27 @@ class Generation:
         small = 0 if self._batch else batch // _SMALL_POOL
         return [small, batch] if small and not self.shapes(batch).kernels.lazy_pages else [batch]
 
+    def _runnable(self, batch: int) -> list[Stage]:
+        return list(dict.fromkeys(program for size in self.pool_ladder(batch) for program in self.programs(size)))
+
     def store(self, session: Session, batch: int) -> None:
         """Put all that `run` may load into the cache."""
-        programs = (program for size in self.pool_ladder(batch) for program in self.programs(size))
-        session.prober.store(list(dict.fromkeys(programs)))
+        for size in self.pool_ladder(batch) if cross.is_wanted(session.target) else ():
+            session.need(self, size)
+        session.prober.store(self._runnable(batch))
+
+    def cross_compile(self, session: Session, batch: int, searched: bool) -> None:
+        """The same for a described GPU."""
+        session.prober.cross_compile(self._runnable(batch))
+        if searched:
+            session.prober.note_cross_batch(self._outline(), batch)
+
+    def cross_batch(self, session: Session) -> int | None:
+        """A card's budget is never quite the described one, so its own search would pass the executables by."""
+        return session.prober.cross_batch(self._outline()) if cross.is_wanted(session.target) else None
+
+    def _outline(self) -> Stage:
+        return Outline(label=self.job.checkpoint.name, kernels=self.shapes(1).kernels, shapes=self.shapes(1))
 
     def load(self, session: Session, size: int) -> "dict[Stage, jax.stages.Compiled]":
         from autotune.engine import untouched

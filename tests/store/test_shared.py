@@ -3,6 +3,7 @@ import http.server
 import itertools
 import json
 import threading
+import time
 import warnings
 
 import numpy as np
@@ -161,3 +162,12 @@ def test_a_shared_tier_that_is_not_set_up_is_refused_before_any_request(
     machine(url, secret)
     with pytest.raises(AutotuneError, match=said):
         work()
+
+
+def test_a_store_that_is_slow_with_every_answer_is_left_alone(tmp_path, monkeypatch):
+    tier, asked = shared.SharedTier(tmp_path.as_uri(), b"secret", read_only=False), []
+    monkeypatch.setattr(shared, "SLOW_ANSWER", 0.01)
+    monkeypatch.setattr(tier._backend, "get", lambda key: asked.append(key) or time.sleep(0.02))
+    with pytest.warns(autotune.AutotuneWarning, match="too slow"):
+        assert not any(map(tier.get, "abcdef"))
+    assert asked == ["a", "b", "c"]

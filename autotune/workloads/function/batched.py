@@ -13,8 +13,8 @@ from autotune.errors import AutotuneError
 from autotune.search.session import OnProgress, Session, size_range
 from autotune.workloads.function import nnx_graph
 from autotune.workloads.function.arguments import is_array, positions
-from autotune.workloads.function.cached import signature_of
 from autotune.workloads.function.chunks import ChunkLoop, Chunks, with_rows, without_new_pages
+from autotune.workloads.function.filtered import signature_of
 from autotune.workloads.function.rows import count_rows
 from autotune.workloads.function.traced import JitOptions
 

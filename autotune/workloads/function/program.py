@@ -80,7 +80,8 @@ class FunctionProgram:
         # Newer versions of JAX leave the values of constants out of the text, yet store them with the executable.
         constants = hashlib.sha256("".join(map(_digest, self.function.constants)).encode()).hexdigest()
         text = hashlib.sha256(self._lowered.as_text().encode()).hexdigest()
-        return {"text": text, "closed-over values": constants, "scratch counted": self.counts_scratch}
+        shapes = ", ".join(f"{leaf.dtype}{list(leaf.shape)}" for leaf in self.function.leaves)
+        return {"text": text, "shapes": shapes, "closed-over values": constants, "scratch counted": self.counts_scratch}
 
     def identity(self) -> Mapping[str, Any]:
         return self._identity

@@ -24,7 +24,7 @@ from autotune.workloads.function.kernels import PALLAS, explaining_cudnn
 from autotune.workloads.function.placement import Placement, ambient_mesh
 
 # Closed-over arrays above this size become arguments, so that they are counted, and never stored or compiled in.
-_LARGEST_CONSTANT = 4 * KIB
+LARGEST_CONSTANT = 4 * KIB
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,9 @@ class JitOptions:
     in_shardings: Any = None
     out_shardings: Any = None
     compiler_options: Mapping[str, Any] = field(default_factory=dict)
+    donate_argnames: Sequence[str] = ()
+    static_argnames: Sequence[str] = ()
+    """These two apply to arguments that are given by keyword."""
 
 
 def _per_leaf(name: str, prefix: Any, tree: Any) -> list[Any]:
@@ -79,7 +82,12 @@ def _donated_by_inner_jit(jaxpr: Any) -> list[bool]:
 
 def pure_inputs(fn: Callable[..., Any], args: Sequence[Any], kwargs: Mapping[str, Any], options: JitOptions) -> Any:
     """All that a call takes in, as one plain pytree. `fn` may be a module, with arrays of its own."""
-    return nnx_graph.to_pure((fn, hide_static(args, options.static_argnums), kwargs))
+    named = {name: Static(value) if name in options.static_argnames else value for name, value in kwargs.items()}
+    return nnx_graph.to_pure((fn, hide_static(args, options.static_argnums), named))
+
+
+def _shown(argument: Any) -> Any:
+    return argument.value if isinstance(argument, Static) else argument
 
 
 def _with_shardings(args: Sequence[Any], named: Mapping[str, Any], in_shardings: Any) -> list[Leaf]:
@@ -133,7 +141,7 @@ class TracedFunction:
         if any(isinstance(value, jax.Ref) for value in _constants(closed)):
             raise AutotuneError(f"{self.name} uses a jax.Ref from outside; take its array, and return the new one.")
         self._closed, self.outputs = closed, closed.out_avals
-        self._large = [Leaf.of(value).device_bytes > _LARGEST_CONSTANT for value in closed.consts]
+        self._large = [Leaf.of(value).device_bytes > LARGEST_CONSTANT for value in closed.consts]
         self.hoisted = [value for value, flag in zip(closed.consts, self._large, strict=True) if flag]
         self.leaves = [*map(Leaf.of, self.hoisted), *self.leaves]
         self.argument_names = [*["closed over"] * len(self.hoisted), *self.argument_names]
@@ -156,13 +164,14 @@ class TracedFunction:
         self.leaves = leaves
         donated = positions("donate_argnums", options.donate_argnums, len(args))
         self.argument_numbers = [path[1].idx if path[0].idx == 1 else None for path in paths]
-        self._donated = [number in donated for number in self.argument_numbers]
+        by_name = [path[0].idx == 2 and path[1].key in options.donate_argnames for path in paths]
+        self._donated = [number in donated or flag for number, flag in zip(self.argument_numbers, by_name, strict=True)]
         self.argument_names = list(map(input_name, paths))
 
     def _program(self, *values: Any) -> tuple[Any, ...]:
         inputs = nnx_graph.to_objects(self.inputs.join(values), inner=True)
         fn, args, kwargs = inputs
-        result = fn(*(arg.value if isinstance(arg, Static) else arg for arg in args), **kwargs)
+        result = fn(*map(_shown, args), **{name: _shown(value) for name, value in kwargs.items()})
         updated, result = nnx_graph.to_pure((nnx_graph.only_objects(inputs), result))
         leaves, self._outputs = split((updated, result))
         count = len(split(updated)[0])
@@ -185,6 +194,7 @@ class TracedFunction:
             constants = [next(rest) if flag else value for value, flag in zip(closed.consts, large, strict=True)]
             return tuple(jax.core.eval_jaxpr(closed.jaxpr, constants, *rest))
 
+        program.__name__ = self.name
         return program
 
     def equations(self) -> Iterator[Any]:

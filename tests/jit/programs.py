@@ -1,0 +1,50 @@
+"""Plain JAX programs, run through `autotune cache exec` in real processes."""
+
+import re
+import sys
+
+from tests.support import command, start
+
+SECRET = "a secret for tests"
+START = """
+import os, sys, time, numpy as np, jax, jax.numpy as jnp
+from jax._src import compiler
+compile_for_real = compiler.backend_compile_and_load
+def before_compiling(): pass
+def counted(*args):
+    print("compiling", flush=True)
+    before_compiling()
+    return compile_for_real(*args)
+compiler.backend_compile_and_load = counted
+@jax.jit
+def step(x): return jnp.tanh(x @ x).sum() * float(os.environ.get("SCALE", 1))
+x = np.eye(int(os.environ.get("SIZE", 4)), dtype="float32")
+"""
+END = "\nprint(round(float(step(x)), 3))"
+RIGHT = "3.046"
+
+
+def words(script, python=sys.executable):
+    return "cache", "exec", "--", python, "-c", script
+
+
+def start_cached(middle="", **env):
+    return start("-m", "autotune", *words(START + middle + END), env=env)
+
+
+def run_cached(middle="", python=sys.executable, **env):
+    return command(*words(START + middle + END, python), env=env)
+
+
+def outcome(done):
+    """What it printed, with the hits and misses of the last line."""
+    assert done.returncode == 0, done.stderr
+    counts = re.match(r"autotune cache: (\d+) hits?, (\d+) miss(?:es)?, [\d.]+ s saved", done.stderr.splitlines()[-1])
+    return *done.stdout.split(), int(counts[1]), int(counts[2])
+
+
+HIT, MISS = (RIGHT, 1, 0), ("compiling", RIGHT, 0, 1)
+
+
+def machine(folder, url, secret=SECRET):
+    return {"AUTOTUNE_CACHE_DIR": folder, "AUTOTUNE_REMOTE_CACHE": url, "AUTOTUNE_CACHE_SECRET": secret}
