@@ -17,7 +17,7 @@ from tests.servers import service
 
 SCRIPT = sys.executable, ROOT / "benchmarks/flax_training.py"
 EXEC = sys.executable, "-m", "autotune", "cache", "exec", "--"
-ROUNDS = 3
+ROUNDS = 9
 
 
 def timed(*command: object, **env: object) -> dict[str, float]:

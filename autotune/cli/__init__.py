@@ -1,32 +1,48 @@
-"""The command line: options in, rich output out. Commands import what they need when they run."""
+"""The command line: options in, rich output out. A command is imported when it is asked for."""
+
+import importlib
+import keyword
+from collections import UserDict
 
 import click
 
 from autotune import __version__
-from autotune.cli import cache, check, inventory, plan, run, sizing, speculator
-from autotune.cli.options import verbose_option
+from autotune.cli.frame import verbose_option
 
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120})
+class _Commands(UserDict[str, click.Command]):
+    def __init__(self, **names_by_module: str) -> None:
+        self._modules = {name: module for module, names in names_by_module.items() for name in names.split()}
+        self.data = dict.fromkeys(self._modules)  # type: ignore[assignment]
+
+    def __getitem__(self, name: str) -> click.Command:
+        if made := self.data[name]:
+            return made
+        module = importlib.import_module(f"autotune.cli.{self._modules[name]}")
+        return getattr(module, f"{name}_" if keyword.iskeyword(name) or name == "exec" else name)
+
+
+@click.group(
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+    commands=_Commands(
+        sizing="estimate measure sweep verify",
+        plan="plan",
+        run="run export",
+        check="check",
+        inventory="devices models",
+        speculator="traces speculator",
+    ),
+)
 @click.version_option(__version__, prog_name="autotune")
 @verbose_option
 def main(verbose: bool) -> None:
     """Find the largest batch that fits from XLA's own memory plan, keep the executable, and run with it."""
 
 
-for _command in (
-    sizing.estimate,
-    sizing.measure,
-    sizing.sweep,
-    plan.plan,
-    sizing.verify,
-    run.run,
-    run.export,
-    check.check,
-    cache.cache,
-    inventory.devices,
-    inventory.models,
-    speculator.traces,
-    speculator.speculator,
-):
-    main.add_command(_command)
+main.add_command(
+    click.Group(
+        "cache",
+        _Commands(cache="ls stats prune clear verify explain export import warm serve", cache_exec="exec"),
+        help="Use the compile cache for any program, look after it, fill it ahead of time, or serve it.",
+    )
+)

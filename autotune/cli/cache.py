@@ -1,4 +1,4 @@
-"""cache ls, stats, prune, clear, verify, explain, export, import, exec, warm and serve."""
+"""cache ls, stats, prune, clear, verify, explain, export, import, warm and serve."""
 
 import contextlib
 import signal
@@ -10,17 +10,14 @@ from typing import Any, BinaryIO, cast
 import click
 
 from autotune.cli import options as shared
+from autotune.cli.cache_exec import counted, tally
 from autotune.cli.console import note, say, searching, status, table
-from autotune.cli.options import Reply, framed, option, several, take
+from autotune.cli.frame import Reply, framed, option, remote_options
+from autotune.cli.options import several, take
 from autotune.errors import require_extra
 from autotune.sizes import format_size, parse_size
 
 _UNUSED_DAYS = 30
-
-
-@click.group()
-def cache() -> None:
-    """Look after the compile cache, fill it ahead of time, or serve it."""
 
 
 def _removal(result: dict[str, Any], lead: str = "") -> Reply:
@@ -29,7 +26,7 @@ def _removal(result: dict[str, Any], lead: str = "") -> Reply:
     )
 
 
-@cache.command()
+@click.command()
 @framed
 def ls() -> Reply:
     """List the entries, the most recently used first."""
@@ -50,7 +47,7 @@ def ls() -> Reply:
     return Reply({"entries": entries}, lambda: table(header, rows, "<<><<") if rows else say("The cache is empty."))
 
 
-@cache.command()
+@click.command()
 @framed
 def stats() -> Reply:
     """Show the size, the hits and misses of each tier, and the compile time saved."""
@@ -67,7 +64,7 @@ def stats() -> Reply:
     return Reply(found, lambda: table(None, rows, "<<"))
 
 
-@cache.command()
+@click.command()
 @option("--max-size", metavar="SIZE", help="Remove the least recently used entries down to this size.")
 @option("--older-than", type=click.FloatRange(0), metavar="DAYS", help="Remove entries unused for this long.")
 @framed
@@ -80,7 +77,7 @@ def prune(max_size: str | None, older_than: float | None) -> Reply:
     return _removal(admin.prune(0 if max_size == "0" else parse_size(max_size, "--max-size"), older_than))
 
 
-@cache.command()
+@click.command()
 @framed
 def clear() -> Reply:
     """Remove every local entry."""
@@ -89,7 +86,7 @@ def clear() -> Reply:
     return _removal(admin.clear())
 
 
-@cache.command()
+@click.command()
 @framed
 def verify() -> Reply:
     """Find and remove damaged entries."""
@@ -100,16 +97,8 @@ def verify() -> Reply:
     return _removal(result, rebuilt if result["index_rebuilt"] else f"Checked {result['checked']} entries. ")
 
 
-def _counted(number: int, one: str, many: str) -> str:
-    return f"{number} {one if number == 1 else many}"
-
-
-def _tally(hits: int, misses: int) -> str:
-    return f"{_counted(hits, 'hit', 'hits')}, {_counted(misses, 'miss', 'misses')}"
-
-
-@cache.command()
-@shared.remote_options
+@click.command()
+@remote_options
 @framed
 def explain() -> Reply:
     """Say why the last run missed: for each function, the part of its key that differs from the nearest entry."""
@@ -122,7 +111,7 @@ def explain() -> Reply:
     def show() -> None:
         if not found["hits"] and not found["misses"]:
             return say("No run has used this cache yet; start one with `autotune cache exec -- COMMAND`.")
-        say(f"The last run had {_tally(found['hits'], len(found['misses']))}.")
+        say(f"The last run had {tally(found['hits'], len(found['misses']))}.")
         slowest = sorted(found["misses"], key=lambda miss: -miss["seconds"])
         rows = [(m["function"], f"{m['seconds']:.2f} s", ", ".join(m["differs"]) or "-", m["reason"]) for m in slowest]
         if rows:
@@ -131,7 +120,7 @@ def explain() -> Reply:
     return Reply(found, show)
 
 
-@cache.command()
+@click.command()
 @click.argument("file", type=click.Path(path_type=Path))
 @framed
 def export(file: Path) -> Reply:
@@ -141,11 +130,11 @@ def export(file: Path) -> Reply:
 
     with admin.opened() as disk:
         made = export_entries(disk, file)
-    entries = _counted(made["entries"], "entry", "entries")
+    entries = counted(made["entries"], "entry", "entries")
     return Reply(made, lambda: say(f"Wrote {entries}, {format_size(made['bytes'])}, to {file}"))
 
 
-@cache.command("import")
+@click.command("import")
 @click.argument("file")
 @framed
 def import_(file: str) -> Reply:
@@ -155,37 +144,17 @@ def import_(file: str) -> Reply:
 
     with click.open_file(file, "rb") as opened, admin.opened() as disk:
         added = import_entries(disk, cast(BinaryIO, opened), file)
-    return Reply(added, lambda: say(f"Imported {_counted(added['entries'], 'entry', 'entries')}."))
+    return Reply(added, lambda: say(f"Imported {counted(added['entries'], 'entry', 'entries')}."))
 
 
-@cache.command("exec", context_settings={"allow_interspersed_args": False})
-@shared.remote_options
-@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-def exec_(command: tuple[str, ...]) -> None:
-    """Run COMMAND with every JAX compile of it, and of its Python children, going through the cache.
-
-    Signals and the exit code are passed on. A last line on stderr counts the hits and misses.
-    """
-    from autotune.jit.command import exit_as, run_cached
-
-    # Not `framed`, whose settings of the environment would reach the program.
-    with shared.showing_errors():
-        run = run_cached(command)
-    line = f"{_tally(run['hits'], run['misses'])}, {run['seconds_saved']:.1f} s saved"
-    if run["uncached"]:
-        line += f"; {len(run['uncached'])} not cached, as {' and '.join(dict.fromkeys(run['uncached']))}"
-    note(f"autotune cache: {line}")
-    exit_as(run["status"])
-
-
-@cache.command()
+@click.command()
 @click.argument("models", nargs=-1, required=True)
 @several("--batch-size", help="Batch sizes, such as 8,32.  [default: the largest that fits]")
 @several("--max-input-length", help="Prompt lengths.")
 @several("--max-output-length", help="Completion lengths.")
 @shared.flags_other_than("max_input_length", "max_output_length")
 @shared.search_options
-@shared.remote_options
+@remote_options
 @framed
 def warm(models: tuple[str, ...], **options: Any) -> Reply:
     """Compile every combination ahead of time, and upload what the shared cache lacks. No weights are needed."""
@@ -213,7 +182,7 @@ def warm(models: tuple[str, ...], **options: Any) -> Reply:
     return Reply(data, lambda: table(("model", "input", "output", "batch", "kept", "compiles"), rows, "<>>><>"))
 
 
-@cache.command()
+@click.command()
 @option("--host", default="127.0.0.1", show_default=True, help="Any address but loopback needs a token.")
 @option("--port", type=click.IntRange(0, 65535), default=8750, show_default=True, help="0 picks a free one.")
 @option("--dir", "folder", type=click.Path(path_type=Path), help="Where to keep entries.  [default: the cache folder]")

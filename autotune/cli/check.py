@@ -11,7 +11,8 @@ from typing import TYPE_CHECKING
 import click
 
 from autotune.cli.console import say, status, table
-from autotune.cli.options import Reply, cache_options, framed, option
+from autotune.cli.frame import Reply, framed, option
+from autotune.cli.options import cache_options
 
 if TYPE_CHECKING:
     from autotune.check.run import Report

@@ -7,7 +7,7 @@ import click
 
 from autotune.cli.console import say, table
 from autotune.cli.figures import show_budget
-from autotune.cli.options import Reply, framed, option
+from autotune.cli.frame import Reply, framed, option
 from autotune.sizes import format_size
 
 

@@ -1,40 +1,12 @@
-"""Options that several commands share, and the frame that every command runs in."""
+"""Options that several commands share."""
 
-import atexit
-import contextlib
-import functools
-import gc
-import json
-import logging
-import os
-import sys
-import traceback
-import warnings
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import Any, NoReturn
+from collections.abc import Callable
+from typing import Any
 
 import click
 
-from autotune.cli.console import note
-from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError, first_line
+from autotune.cli.frame import Command, option, remote_options, stack
 from autotune.workloads.options import FLAGS
-
-Command = Callable[..., Any]
-option = click.option
-
-
-@dataclass(frozen=True)
-class Reply:
-    """What a command returns: its JSON, and how to show the same to a person."""
-
-    data: dict[str, Any]
-    show: Callable[[], object]
-    exit_code: int = 0
-
-
-def stack(*decorators: Callable[[Command], Command]) -> Callable[[Command], Command]:
-    return lambda command: functools.reduce(lambda made, add: add(made), reversed(decorators), command)
 
 
 def take(options: dict[str, Any], *names: str) -> dict[str, Any]:
@@ -68,28 +40,6 @@ def several(*names: str, each: Callable[[str], Any] = int, help: str) -> Callabl
     return option(*names, type=Several(each), multiple=True, callback=flatten, help=help)
 
 
-def _export(variable: str) -> Callable[[click.Context, click.Parameter, Any], None]:
-    """These flags set the environment, so that child processes see them too."""
-    return lambda _, __, value: os.environ.update({variable: str(value)} if value else {})
-
-
-verbose_option = option("-v", "--verbose", is_flag=True, help="Show compiler output, cache decisions and tracebacks.")
-remote_options = stack(
-    option(
-        "--remote-cache",
-        metavar="URL",
-        expose_value=False,
-        callback=_export("AUTOTUNE_REMOTE_CACHE"),
-        help="A shared cache: http(s)://, s3://, gs:// or file://.",
-    ),
-    option(
-        "--remote-read-only",
-        is_flag=True,
-        expose_value=False,
-        callback=_export("AUTOTUNE_REMOTE_READ_ONLY"),
-        help="Never write to the shared cache.",
-    ),
-)
 cache_options = stack(
     option("--cache/--no-cache", default=True, help="Use the compile cache (default)."), remote_options
 )
@@ -123,80 +73,3 @@ goal_option = option(
     type=click.Choice(["memory", "throughput"]),
     help="The largest batch (default), or the smallest that is about as fast as any.",
 )
-
-
-def _show_warnings(verbose: bool) -> None:
-    seen: set[str] = set()
-
-    def show(message: Warning | str, category: type[Warning], *_: Any, **__: Any) -> None:
-        if (verbose or issubclass(category, UserWarning)) and str(message) not in seen:
-            seen.add(str(message))
-            note(str(message) if category is AutotuneWarning else first_line(Exception(message)), "warning")
-
-    warnings.showwarning = show
-    warnings.simplefilter("always", AutotuneWarning)
-
-
-def _set_up(verbose: bool) -> None:
-    atexit.register(gc.freeze)  # Python would spend a third of a second on collecting JAX's modules.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
-    if verbose:
-        logging.basicConfig(format="%(message)s")
-        logging.getLogger("autotune").setLevel(logging.DEBUG)
-    else:
-        os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
-        os.environ.setdefault("HF_HUB_VERBOSITY", "error")
-        logging.getLogger().addHandler(logging.NullHandler())
-    if not sys.stderr.isatty():
-        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _fail(error: Exception, as_json: bool, verbose: bool) -> NoReturn:
-    if verbose:
-        traceback.print_exception(error)
-    if isinstance(error, AutotuneError):
-        message = str(error)
-    elif isinstance(error, OSError):
-        message = (
-            f"{error.filename or 'Input or output failed'}: {error.strerror or error}; check the path and free space."
-        )
-    else:
-        message = f"Unexpected {type(error).__name__}: {first_line(error)}; --verbose shows where, for a bug report."
-    note(message, "error")
-    if as_json:
-        advice = list(map(vars, getattr(error, "advice", ())))
-        click.echo(json.dumps({"error": message} | ({"advice": advice} if advice else {})))
-    sys.exit(1 if isinstance(error, NothingFitsError) else 2)
-
-
-@contextlib.contextmanager
-def showing_errors(as_json: bool = False, verbose: bool = False) -> Iterator[None]:
-    """Turns a warning into a line, and an error into a sentence and an exit code."""
-    _show_warnings(verbose)
-    try:
-        yield
-    except KeyboardInterrupt as interruption:
-        note(" ".join(["Interrupted.", *getattr(interruption, "__notes__", ())]))
-        os._exit(130)  # A compile or a step that is under way cannot be stopped, and would hold up the exit.
-    except BrokenPipeError:
-        os._exit(141)
-    except Exception as error:
-        _fail(error, as_json, verbose)
-
-
-def framed(command: Callable[..., Reply]) -> Command:
-    """Adds --json and --verbose, keeps stdout for the result, and shows errors."""
-
-    @option("--json", "as_json", is_flag=True, help="Print one JSON object.")
-    @verbose_option
-    @functools.wraps(command)
-    def frame(as_json: bool, verbose: bool, **options: Any) -> None:
-        verbose = verbose or click.get_current_context().find_root().params.get("verbose", False)
-        _set_up(verbose)
-        with showing_errors(as_json, verbose):
-            with contextlib.redirect_stdout(sys.stderr):  # A user's function may print.
-                reply = command(**options)
-            click.echo(json.dumps(reply.data, indent=2)) if as_json else reply.show()
-        sys.exit(reply.exit_code)
-
-    return frame

@@ -9,7 +9,8 @@ import click
 from autotune.cli import options as shared
 from autotune.cli import plot
 from autotune.cli.console import note, say, status, table, write_csv
-from autotune.cli.options import Reply, framed, option, several, take
+from autotune.cli.frame import Reply, framed, option
+from autotune.cli.options import several, take
 from autotune.errors import AutotuneError
 
 _SHOWN = 15

@@ -10,7 +10,8 @@ import click
 
 from autotune.cli import options as shared
 from autotune.cli.console import Meter, note, say, searching, status
-from autotune.cli.options import Reply, framed, option, several, stack, take
+from autotune.cli.frame import Reply, framed, option, stack
+from autotune.cli.options import several, take
 from autotune.errors import AutotuneError
 from autotune.sizes import format_size
 

@@ -11,7 +11,8 @@ import click
 from autotune.cli import figures, plot
 from autotune.cli import options as shared
 from autotune.cli.console import say, searching, status, table, write_csv
-from autotune.cli.options import Reply, framed, option, several, take
+from autotune.cli.frame import Reply, framed, option
+from autotune.cli.options import several, take
 from autotune.errors import AutotuneError
 from autotune.search.results import Inspected
 from autotune.sizes import format_size

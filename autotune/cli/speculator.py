@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from autotune.cli.console import Meter, say, status, table
-from autotune.cli.options import Reply, framed, option
+from autotune.cli.frame import Reply, framed, option
 from autotune.cli.run import describe_run, job_options, make_runner, resumable
 from autotune.errors import AutotuneError, whole_number
 

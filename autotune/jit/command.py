@@ -1,6 +1,7 @@
 """`autotune cache exec`: an unchanged program, and its Python children, through the cache."""
 
 import contextlib
+import gc
 import os
 import signal
 import subprocess
@@ -93,6 +94,7 @@ def run_cached(command: Sequence[str]) -> dict[str, Any]:
 
 def exit_as(status: int) -> None:
     """End as the program did, so that a shell or a scheduler sees the same."""
+    gc.freeze()  # Or Python would look through all of its objects once more.
     if status < 0:
         import resource
 

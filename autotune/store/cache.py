@@ -160,7 +160,7 @@ class Cache:
         self.share_executables()
         if self._counts:
             counts = {**self._counts, "seconds_saved": sum(hit.seconds for hit in hits)}
-            self._attempt(lambda disk: disk.count(counts))
+            self._attempt(lambda disk: disk.count(counts, at_once=not self._background))
         for held in (self._counts, self._missed, self._damaged, self._hits, self._compiled):
             held.clear()
 

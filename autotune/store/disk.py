@@ -1,12 +1,16 @@
 """Bytes by key in a private folder, on diskcache."""
 
+import atexit
 import contextlib
 import os
 import shutil
 import sqlite3
 import stat
+import threading
+import time
 import warnings
 import weakref
+from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -61,11 +65,20 @@ class Disk:
     def __init__(self, root: Path, name: str, limit: int = DEFAULT_LIMIT) -> None:
         self.root, self.folder, self.limit = root, root / name, limit
         self._opened: dict[str, tuple[int, diskcache.Cache]] = {}
+        self._start_counting()
+        atexit.register(self._count_the_rest)
+        if hasattr(os, "register_at_fork"):
+            os.register_at_fork(after_in_child=self._start_counting)
+
+    def _start_counting(self) -> None:
+        self._uncounted: Counter[str] = Counter()
+        self._counting, self._counted_at = threading.Lock(), 0.0
 
     def prepare(self) -> None:
         """Whoever can write an entry can run code in its reader. `root` may be any folder, and keeps its mode."""
-        self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
-        self.folder.mkdir(mode=0o700, exist_ok=True)
+        if not self.folder.is_dir():
+            self.root.mkdir(mode=0o700, parents=True, exist_ok=True)
+            self.folder.mkdir(mode=0o700, exist_ok=True)
         if os.name != "posix":
             return
         outer, inner = self.root.stat(), self.folder.stat()
@@ -99,8 +112,8 @@ class Disk:
 
     def put(self, key: str, value: bytes | BinaryIO, tag: str | None = None) -> list[Row]:
         """Returns what was evicted to make room."""
-        self._open().set(key, value, read=not isinstance(value, bytes), tag=tag)
-        return self.shrink(self.limit, keep=key)
+        (entries := self._open()).set(key, value, read=not isinstance(value, bytes), tag=tag)
+        return self.shrink(self.limit, keep=key) if entries.reset("size") > self.limit else []
 
     def delete(self, key: str) -> None:
         self._open().delete(key)
@@ -136,13 +149,24 @@ class Disk:
             warnings.simplefilter("ignore")
             self._open().check(fix=True)
 
-    def count(self, increments: Mapping[str, float]) -> None:
-        counters = self._open("counters")
-        with counters.transact():
-            for name, amount in increments.items():
-                counters.incr(name, amount)
+    def count(self, increments: Mapping[str, float], at_once: bool = True) -> None:
+        """Or else within a second if more follow, and at the exit. A transaction costs as much as a small hit."""
+        with self._counting:
+            self._uncounted.update(increments)
+            if self._uncounted and (at_once or time.monotonic() > self._counted_at + 1):
+                pending, self._uncounted, self._counted_at = self._uncounted, Counter(), time.monotonic()
+                counters = self._open("counters")
+                with counters.transact():
+                    for name, amount in pending.items():
+                        counters.incr(name, amount)
+
+    def _count_the_rest(self) -> None:
+        with contextlib.suppress(*FAILURES):
+            if self.folder.exists():
+                self.count({})
 
     def counters(self) -> dict[str, float]:
+        self.count({})
         counters = self._open("counters")
         return {name: counters.get(name) or 0 for name in counters if name}
 

@@ -62,8 +62,9 @@ def _refuse(status: int, why: str) -> Response:
     return PlainTextResponse(why + "\n", status, headers)
 
 
-async def _pieces(file: BinaryIO) -> AsyncIterator[bytes]:
+async def _pieces(first: bytes, file: BinaryIO) -> AsyncIterator[bytes]:
     with file:
+        yield first
         while piece := await run_in_threadpool(file.read, _PIECE):
             yield piece
 
@@ -119,20 +120,31 @@ class Service:
         self._requests.labels(request.method, response.status_code).inc()
         return response
 
+    def _read(self, key: str) -> tuple[BinaryIO, int, bytes] | None:
+        """The open entry, its size and its first piece. Most are that short, and so take one turn of a thread."""
+        file = self._disk.open(key)
+        return (file, os.fstat(file.fileno()).st_size, file.read(_PIECE)) if file else None
+
     async def _get(self, request: Request, key: str) -> Response:
-        if (file := await run_in_threadpool(self._disk.open, key)) is None:
+        if not (found := await run_in_threadpool(self._read, key)):
             return PlainTextResponse("No such entry.\n", 404)
-        size = os.fstat(file.fileno()).st_size
-        if request.method == "HEAD":
-            file.close()
-            return Response(headers={"Content-Length": str(size)}, media_type=_BYTES)
-        self._bytes.labels("GET").inc(size)
-        return StreamingResponse(_pieces(file), headers={"Content-Length": str(size)}, media_type=_BYTES)
+        (file, size, first), sending = found, request.method == "GET"
+        headers = {"Content-Length": str(size)}
+        if sending:
+            self._bytes.labels("GET").inc(size)
+        if sending and len(first) < size:
+            return StreamingResponse(_pieces(first, file), headers=headers, media_type=_BYTES)
+        file.close()
+        return Response(first if sending else b"", headers=headers, media_type=_BYTES)
 
     async def _put(self, request: Request, key: str) -> Response:
         too_large = _refuse(413, f"An entry is at most {self._max_entry} bytes.")
         if int(request.headers.get("content-length", 0)) > self._max_entry:
             return too_large
+        if 0 < int(request.headers.get("content-length", 0)) <= _PIECE:
+            self._bytes.labels("PUT").inc(len(body := await request.body()))
+            self._evictions.inc(len(await run_in_threadpool(self._disk.put, key, body)))
+            return Response(status_code=201)
         # The file has no name, so nothing is left of an upload that breaks off, or of a server that is killed.
         with tempfile.TemporaryFile(dir=self._disk.folder) as upload:
             async for piece in request.stream():

@@ -75,7 +75,9 @@ def _checking(fn: Callable[..., Any], options: JitOptions) -> Callable[..., Any]
 
         def run(*values: Any) -> Any:
             rest = iter(values)
-            args, kwargs = jax.tree.unflatten(structure, [x.value if isinstance(x, Static) else next(rest) for x in leaves])
+            args, kwargs = jax.tree.unflatten(
+                structure, [x.value if isinstance(x, Static) else next(rest) for x in leaves]
+            )
             if not _is_plain(result := fn(*args, **kwargs)):
                 raise _NeedsFilterError
             return result

@@ -20,7 +20,8 @@ from autotune.workloads.function.workload import target_for
 
 def _signature(values: Sequence[Any], rest: Split) -> tuple[Any, ...]:
     """Differs wherever two calls need different executables."""
-    types = tuple((a.shape, a.dtype, a.weak_type, a.sharding if a.committed else None) for a in map(Leaf.of, values))
+    arrays = (each if hasattr(each, "committed") and hasattr(each, "weak_type") else Leaf.of(each) for each in values)
+    types = tuple((a.shape, a.dtype, a.weak_type, a.sharding if a.committed else None) for a in arrays)
     kinds = tuple(type(each.value if isinstance(each, Static) else each) for each in rest.static)  # 1 equals 1.0.
     # Any of JAX's settings may change a trace, and the default device is one of them.
     ambient = tuple(map(str, jax.config.values.values())), ambient_mesh(), jax.sharding.get_abstract_mesh()
@@ -70,11 +71,11 @@ class FilteredJit:
         with nnx_graph.updating():
             signature, values = signature_of(self._fn, args, kwargs, options)
             with self._preparing:
-                if signature not in self._ready:
+                if not (ready := self._ready.get(signature)):
                     local_devices()
                     function = TracedFunction(self._fn, lambda: args, options, kwargs)
-                    self._ready[signature] = function, self._compile(function)
-            function, executable = self._ready[signature]
+                    ready = self._ready[signature] = function, self._compile(function)
+            function, executable = ready
             return function.run(executable, values)
 
     def clear_cache(self) -> None:

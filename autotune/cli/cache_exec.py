@@ -1,0 +1,31 @@
+"""cache exec. A program waits for whatever this imports."""
+
+import click
+
+from autotune.cli.frame import remote_options, showing_errors
+from autotune.jit.command import exit_as, run_cached
+
+
+def counted(number: int, one: str, many: str) -> str:
+    return f"{number} {one if number == 1 else many}"
+
+
+def tally(hits: int, misses: int) -> str:
+    return f"{counted(hits, 'hit', 'hits')}, {counted(misses, 'miss', 'misses')}"
+
+
+@click.command("exec", context_settings={"allow_interspersed_args": False})
+@remote_options
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+def exec_(command: tuple[str, ...]) -> None:
+    """Run COMMAND with every JAX compile of it, and of its Python children, going through the cache.
+
+    Signals and the exit code are passed on. A last line on stderr counts the hits and misses.
+    """
+    with showing_errors():  # Not `framed`, whose settings of the environment would reach the program.
+        run = run_cached(command)
+    line = f"{tally(run['hits'], run['misses'])}, {run['seconds_saved']:.1f} s saved"
+    if run["uncached"]:
+        line += f"; {len(run['uncached'])} not cached, as {' and '.join(dict.fromkeys(run['uncached']))}"
+    click.echo(f"autotune cache: {line}", err=True)
+    exit_as(run["status"])
