@@ -10,7 +10,7 @@ from autotune.errors import AutotuneError, AutotuneWarning, NothingFitsError
 
 if TYPE_CHECKING:
     from autotune.batch.api import generate
-    from autotune.batch.requests import Completion
+    from autotune.batch.completions import Completion
     from autotune.checkpoints.export import export
     from autotune.checkpoints.model import Model, load
     from autotune.jit.compiles import enable_cache
@@ -59,7 +59,7 @@ _MODULES = {
     "checkpoints.export": ("export",),
     "checkpoints.model": ("Model", "load"),
     "batch.api": ("generate",),
-    "batch.requests": ("Completion",),
+    "batch.completions": ("Completion",),
     "jit.compiles": ("enable_cache",),
     "sizing.api": ("estimate", "measure"),
     "sizing.results": ("Estimate", "Measurement"),

@@ -69,7 +69,6 @@ def speed(model: str, batch: int, length: int) -> dict[str, float]:
 
     from autotune.devices.local import devices_of
     from autotune.engine.engine import Engine
-    from autotune.engine.sampler import make_sampling
     from autotune.engine.scheduler import Counts, Scheduler
     from autotune.engine.task import Task
     from autotune.engine.trial import seconds_of, trial_step
@@ -85,7 +84,7 @@ def speed(model: str, batch: int, length: int) -> dict[str, float]:
         session.need(workload, batch)
         executables = workload.load(session, batch)
     weights = random_weights(job.spec, devices)
-    engine = Engine(shapes, workload.stages(batch), executables, weights, make_sampling(vocabulary))
+    engine = Engine(shapes, workload.stages(batch), executables, weights)
     engine.touch_pages()
     step = trial_step(shapes, shapes.rung_for(batch), job.context - 1)
     step_seconds = seconds_of(engine, step)

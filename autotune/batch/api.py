@@ -1,64 +1,28 @@
 """`generate`: any iterable of requests in, completions out."""
 
-import itertools
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, Literal, Unpack
 
+from autotune.batch.completions import Completion
+from autotune.batch.layout import Replicas
 from autotune.batch.pools import Batching
-from autotune.batch.requests import Completion, make_request
-from autotune.batch.runner import Runner
-from autotune.batch.sampling import SamplingOptions
-from autotune.engine.task import Task
-from autotune.errors import AutotuneError, warn, whole_number
+from autotune.batch.requests import Reading
+from autotune.batch.runner import RequestOptions, Runner
+from autotune.errors import AutotuneError, whole_number
 from autotune.search.session import OnProgress
 from autotune.sizing.results import Estimate
 from autotune.workloads.job import ModelLike, make_job
 from autotune.workloads.options import Options
 
-_MOST_WARNINGS = 20
 
-
-class GenerateOptions(Options, SamplingOptions, total=False):
+class GenerateOptions(Options, RequestOptions, total=False):
     pass
 
 
-def complete(
-    runner: Runner, requests: Iterable[Any], done: Callable[[int], bool] = lambda _: False
-) -> Iterator[Completion]:
-    """A completion for each request that is not `done`, as it finishes. A bad request's is an error."""
-    failed: deque[Completion] = deque()
-    failures = itertools.count(1)
-
-    def report(where: str, problem: object) -> None:
-        if (number := next(failures)) <= _MOST_WARNINGS:
-            more = " Further errors are only in the results." * (number == _MOST_WARNINGS)
-            warn(f"{where.capitalize()} gets an error as its result. {problem}{more}")
-
-    def tasks() -> Iterator[Task]:
-        for index, record in enumerate(requests):
-            request = None
-            try:
-                request = make_request(record)
-                if done(index) and not runner.sampling.temperature:
-                    continue
-                task = runner.tasks.task(index, request)  # Also when done, as a repeat's draws depend on its turn.
-            except AutotuneError as error:
-                if not done(index):
-                    failed.append(Completion(index, request and request.id, "", [], "error", str(error)))
-                    report(request.where if request and request.where else f"request {index}", error)
-                continue
-            if not done(index):
-                yield task
-
-    for finished in runner.run(tasks()):
-        if finished.failed:
-            report(f"request {finished.index}", runner.tasks.failure)
-        yield runner.tasks.completion(finished)
-        while failed:
-            yield failed.popleft()
-    yield from failed
+def complete(runner: Runner, requests: Iterable[Any]) -> Iterator[Completion]:
+    """A completion for each request, as it finishes. A bad request's is an error."""
+    return map(runner.completer.completion, runner.finish(requests))
 
 
 def in_order(completions: Iterable[Completion]) -> Iterator[Completion]:
@@ -71,9 +35,9 @@ def in_order(completions: Iterable[Completion]) -> Iterator[Completion]:
 
 
 def split_options(options: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The options of sampling, and the rest."""
-    sampling = {key: value for key, value in options.items() if key in SamplingOptions.__annotations__}
-    return sampling, {key: value for key, value in options.items() if key not in sampling}
+    """Those that apply to requests, and those of the job."""
+    own = {key: value for key, value in options.items() if key in RequestOptions.__annotations__}
+    return own, {key: value for key, value in options.items() if key not in own}
 
 
 def generate(
@@ -86,6 +50,10 @@ def generate(
     goal: Literal["memory", "throughput"] = "memory",
     buckets: int = 4,
     progress: OnProgress | None = None,
+    dp: Replicas = None,
+    template: str | None = None,
+    keep: Sequence[str] = (),
+    ignore: Sequence[str] = (),
     **options: Unpack[GenerateOptions],
 ) -> Iterator[Completion]:
     """Complete each request: text, a list of messages, a list of token ids, or a dict like a line of PROMPTS.
@@ -98,11 +66,11 @@ def generate(
         raise AutotuneError("generate takes many requests; put this one in a list.")
     whole_number("--buckets", buckets, 1, 16)
     sampling, rest = split_options(options)
-    measured = isinstance(requests, Sequence) and rest.get("max_input_length") is None
+    reading = Reading(template=template, keep=keep, ignore=ignore)
     if isinstance(model, Estimate):
         if rest:
             raise AutotuneError(f"The estimate has already fixed {', '.join(rest)}; pass that to autotune.estimate.")
-        job, measured = model._job, False
+        job = model._job
         job.hardware.require_local("Models run")
         current = job.checkpoint if job.loaded else job.checkpoint.current()
         if current.config.architecture != job.spec.architecture:
@@ -112,7 +80,7 @@ def generate(
         if multiple_of == 1 and max_batch_size >= model._multiple_of:
             multiple_of = model._multiple_of
     else:
-        job = make_job(model, to_run=True, measures_input=measured, **rest)
+        job = make_job(model, to_run=True, measures=isinstance(requests, Sequence), **rest)
     batching = Batching(batch_size, max_batch_size, multiple_of, goal)
-    runner = Runner(job, batching, sampling, progress, requests=requests if measured else None)
+    runner = Runner(job, batching, sampling, progress, records=requests, reading=reading, dp=dp)
     return in_order(complete(runner, requests))

@@ -1,22 +1,22 @@
-"""`autotune run`: from an input file to an output file."""
+"""`autotune run` and `score`: from an input file to an output file."""
 
 import contextlib
 import hashlib
 import json
 import signal
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import asdict
-from pathlib import Path
 from typing import Any
 
 import xxhash
 
-from autotune.batch.api import complete
+from autotune.batch import distributed
 from autotune.batch.datasets import Dataset
-from autotune.batch.output import Output, is_stream
+from autotune.batch.output import Output
 from autotune.batch.runner import Runner
 from autotune.checkpoints.base import Checkpoint, Tensors
+from autotune.devices.hosts import Hosts
 from autotune.workloads.options import DEFAULT_LENGTH
 
 _OF_NO_CONSEQUENCE = {"_name_or_path", "transformers_version", "use_cache", "dtype", "torch_dtype"}
@@ -58,9 +58,12 @@ def describe_job(runner: Runner, dataset: Dataset) -> dict[str, Any]:
         "--weights": job.spec.storage.weights,
         "--kv-dtype": job.kv_format == "int8" or job.kv_format or False,  # The first release recorded a flag.
         # The first release recorded the default where none was given, and such a job must still resume.
-        "--max-input-length": DEFAULT_LENGTH if runner.input_measured else job.max_input_length,
-        "--max-input-length (taken from the input)": runner.input_measured and job.max_input_length > DEFAULT_LENGTH,
-        "--max-output-length": job.max_output_length,
+        "--max-input-length": DEFAULT_LENGTH if job.measures_input else job.max_input_length,
+        "--max-input-length (taken from the input)": job.measures_input and job.max_input_length > DEFAULT_LENGTH,
+        "--max-output-length": runner.stated_output_length,
+        "input (its other fields)": dataset.digest_of_fields,
+        "command": "score" if dataset.reading.scoring else "run",
+        **runner.prompter.describe(),
         "--top-logits": job.top_logits,
         **{f"sampling ({name})": value for name, value in asdict(runner.sampling).items()},
     }
@@ -82,14 +85,40 @@ def uninterrupted() -> Iterator[None]:
         signal.raise_signal(signal.SIGINT)
 
 
+def _write(output: Output, lines: Iterable[dict[str, Any]], on_results: Callable[[int], object]) -> dict[str, int]:
+    on_results(resumed := output.count)
+    for line in lines:
+        with uninterrupted():
+            output.write(line)
+        on_results(output.count)
+    return {"resumed": resumed, "errors": output.errors}
+
+
 def run_file(
-    runner: Runner, dataset: Dataset, path: Path, resume: bool, overwrite: bool, on_results: Callable[[int], object]
+    runner: Runner,
+    dataset: Dataset,
+    open_output: Callable[[dict[str, Any]], Output],
+    resumable: bool,
+    on_results: Callable[[int], object],
+    hosts: Hosts | None = None,
 ) -> dict[str, Any]:
-    with Output(path, {} if is_stream(path) else describe_job(runner, dataset), resume, overwrite) as output:
-        on_results(resumed := output.count)
-        for completion in complete(runner, dataset, output.has):
-            with uninterrupted():
-                output.write(completion.to_dict())
-            on_results(output.count)
-    counts = {"requests": dataset.count, "resumed": resumed, "errors": output.errors}
-    return runner.summary() | counts | {"output": str(path)}
+    """Of several hosts, only the first opens the output."""
+    described = describe_job(runner, dataset) if resumable or hosts else {}
+
+    def lines(done: tuple[int, list[int]]) -> Generator[dict[str, Any], None, None]:
+        for work in runner.finish(dataset, distributed.share_of(runner.layout, done)):
+            yield runner.completer.line(work)
+
+    if not hosts:
+        with open_output(described) as output:
+            counts = _write(output, lines(output.done), on_results)
+        return runner.summary() | {"requests": dataset.count} | counts
+    distributed.require_one_job(hosts, described | {"replicas": runner.layout.replicas})
+    if hosts.is_first:
+        with open_output(described) as output:
+            own = lines(hosts.gather(output.done)[0])
+            counts = _write(output, distributed.with_received(hosts, own), on_results)
+    else:
+        distributed.send(hosts, runner.layout, lines(hosts.gather(None)[0]))
+        counts = {}
+    return distributed.whole_summary(hosts, runner.layout, runner.summary() | {"requests": dataset.count} | counts)

@@ -19,13 +19,18 @@ FORMAT_VERSION = 1
 _COMPACT_EVERY = 4096
 
 
-def _encode(record: Mapping[str, Any]) -> bytes:
-    if isinstance(record.get("id"), float | list | dict):  # From Parquet it can hold NaN, which is not JSON.
-        record = {**record, "id": json.loads(json.dumps(record["id"], default=str), parse_constant=lambda _: None)}
+def encode_line(record: Mapping[str, Any]) -> bytes:
+    for name in ("id", "custom_id", "kept"):  # The user's own values can hold NaN, which is not JSON.
+        if isinstance(record.get(name), float | list | dict):
+            record = {**record, name: json.loads(json.dumps(record[name], default=str), parse_constant=lambda _: None)}
     text = json.dumps(record, ensure_ascii=False, allow_nan=False, default=str)
     for separator in "\x85\u2028\u2029":  # Line breaks to some readers, though not to JSON.
         text = text.replace(separator, f"\\u{ord(separator):04x}")
     return text.encode(errors="backslashreplace") + b"\n"
+
+
+def _is_error(record: Mapping[str, Any]) -> bool:
+    return bool(record.get("error"))
 
 
 def _whole_lines(file: BinaryIO) -> Iterator[tuple[dict[str, Any], bytes]]:
@@ -74,16 +79,18 @@ def is_stream(path: Path) -> bool:
 
 
 class Output:
-    def __init__(self, path: Path, job: Mapping[str, Any], resume: bool = False, overwrite: bool = False) -> None:
+    def __init__(
+        self, path: Path, job: Mapping[str, Any], resume: bool = False, overwrite: bool = False, stdout: int = 1
+    ) -> None:
         self.path, self._saved = path, path.with_name(path.name + ".job")
-        self._header = _encode({"version": FORMAT_VERSION, "job": job})
+        self._header = encode_line({"version": FORMAT_VERSION, "job": job})
         self._early: dict[int, bytes] = {}
         self._written = self._since_compaction = self.errors = 0
         self._journal: BinaryIO | None = None
         with contextlib.ExitStack() as stack:
             if is_stream(path):
-                stream = 1 if str(path) == "-" else path
-                self._file = stack.enter_context(open(stream, "ab", closefd=stream != 1))
+                stream = stdout if str(path) in ("-", "/dev/stdout") else path
+                self._file = stack.enter_context(open(stream, "ab", closefd=stream != stdout))
             else:
                 lock_output(stack, path, path.with_name(path.name + ".lock"))
                 check_output(path, resume, overwrite)
@@ -113,12 +120,12 @@ class Output:
             for record, line in _whole_lines(file):
                 if record.get("index") == self._written and file.tell() == length + len(line):
                     self._written, length = self._written + 1, length + len(line)
-                    self.errors += record.get("finish_reason") == "error"
+                    self.errors += _is_error(record)
                 else:
                     early.append((record, line))
         later = {record["index"]: (record, line) for record, line in early if record.get("index", -1) >= self._written}
         self._early = {index: line for index, (_, line) in later.items()}
-        self.errors += sum(record.get("finish_reason") == "error" for record, _ in later.values())
+        self.errors += sum(_is_error(record) for record, _ in later.values())
         return length
 
     def _compact(self) -> None:
@@ -138,12 +145,17 @@ class Output:
     def count(self) -> int:
         return self._written + len(self._early)
 
+    @property
+    def done(self) -> tuple[int, list[int]]:
+        """How many results there are from the first on, and which later ones."""
+        return self._written, list(self._early)
+
     def has(self, index: int) -> bool:
         return index < self._written or index in self._early
 
     def write(self, record: Mapping[str, Any]) -> None:
-        self._early[record["index"]] = line = _encode(record)
-        self.errors += record["finish_reason"] == "error"
+        self._early[record["index"]] = line = encode_line(record)
+        self.errors += _is_error(record)
         if self._journal and record["index"] != self._written:
             self._journal.write(line)
             self._journal.flush()

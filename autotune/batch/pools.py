@@ -43,20 +43,19 @@ class Pool:
     batch: int
     most_running: int
     """Short sequences fit in greater number than `batch`, unless the user has set a limit."""
+    share: int | None = None
+    """Of a small job's tasks, which one replica would otherwise take all of."""
 
 
 class PoolChooser:
-    def __init__(
-        self, job: Job, session: Session, batching: Batching, input_measured: bool, weights: "Callable[[], Weights]"
-    ) -> None:
+    def __init__(self, job: Job, session: Session, batching: Batching, weights: "Callable[[], Weights]") -> None:
         self._job, self._session, self._batching, self._weights = job, session, batching, weights
-        self._input_measured = input_measured
 
     def _candidates(self, queue: Queue) -> Iterator[tuple[Job, int]]:
         """Lengths and a cap on the batch, from what other commands compile down to what the waiting tasks need."""
         job, (cap, _) = self._job, self._batching.cap_and_step
         default_fits = DEFAULT_LENGTH + job.max_output_length <= job.checkpoint.config.context
-        if self._input_measured and job.max_input_length < DEFAULT_LENGTH and default_fits:
+        if job.measures_input and job.max_input_length < DEFAULT_LENGTH and default_fits:
             yield replace(job, max_input_length=DEFAULT_LENGTH), cap
         yield job, cap
         context = min(job.context, length_rung(max(task.length for task in queue.waiting)))

@@ -1,6 +1,7 @@
-"""The tasks that wait, read ahead a window at a time."""
+"""The tasks that wait, read ahead a window at a time. Replicas take from one queue."""
 
 import itertools
+import threading
 from collections import deque
 from collections.abc import Iterator
 
@@ -14,6 +15,8 @@ class Queue:
     def __init__(self, tasks: Iterator[Task]) -> None:
         self._tasks = tasks
         self._waiting: deque[Task] = deque()
+        self.lock = threading.RLock()
+        """To hold while looking at `waiting`, where there are several replicas."""
         self.complete = False
         """Whether no task is left beyond those that wait."""
         self.broken = False
@@ -22,18 +25,23 @@ class Queue:
     @property
     def waiting(self) -> deque[Task]:
         """Empty only at the end of the input."""
-        if not self._waiting and not self.complete:
-            self.broken = True
-            window = list(itertools.islice(self._tasks, _WINDOW))
-            self.broken, self.complete = False, len(window) < _WINDOW
-            # Long answers first, so that none is left to run alone at the end.
-            self._waiting.extend(sorted(window, key=lambda task: -task.limit))
-        return self._waiting
+        with self.lock:
+            if not self._waiting and not self.complete and not self.broken:
+                self.broken = True
+                window = list(itertools.islice(self._tasks, _WINDOW))
+                self.broken, self.complete = False, len(window) < _WINDOW
+                # Long answers first, so that none is left to run alone at the end.
+                self._waiting.extend(sorted(window, key=lambda task: -task.limit))
+            return self._waiting
+
+    def _next(self, longest: int) -> Task | None:
+        with self.lock:
+            return self._waiting.popleft() if self.waiting and self._waiting[0].length <= longest else None
 
     def take(self, longest: int) -> Iterator[Task]:
         """Until one comes that is longer than this. It lets go of each, so that a finished one can be freed."""
-        while self.waiting and self.waiting[0].length <= longest:
-            yield self._waiting.popleft()
+        return iter(lambda: self._next(longest), None)
 
     def put_back(self, tasks: list[Task]) -> None:
-        self._waiting.extendleft(reversed(tasks))
+        with self.lock:
+            self._waiting.extendleft(reversed(tasks))

@@ -1,56 +1,59 @@
-"""Requests in the forms that people have them, and their results."""
+"""Requests, from rows in the forms that people have them."""
 
-from collections.abc import Iterator, Mapping, Sequence, Sized
+import functools
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from numbers import Integral
-from typing import Any, Literal
+from typing import Any
 
-from autotune.errors import AutotuneError, whole_number
+from autotune.batch import fields as known
+from autotune.batch import openai
+from autotune.batch.fields import is_empty, lower_keys
+from autotune.batch.tables import Cells
+from autotune.batch.template import Template
+from autotune.errors import AutotuneError
 
-_HOLDS = {
-    "prompt": "text",
-    **dict.fromkeys(("messages", "conversation", "conversations"), "a list of messages"),
-    "token_ids": "a list of whole numbers",
-}
-COLUMNS = tuple(_HOLDS)
-_ROLES = {"human": "user", "gpt": "assistant", "chatgpt": "assistant", "bot": "assistant", "model": "assistant"}
-# Fields that change the answer in OpenAI's API, vLLM or transformers, with the values at which they change nothing.
-_NOT_APPLIED: dict[str, Any] = {
-    **dict.fromkeys(("max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens", "max_length")),
-    **dict.fromkeys(("temperature", "top_p", "top_k", "min_p", "typical_p", "do_sample", "seed", "logit_bias")),
-    **dict.fromkeys(("stop", "stop_strings", "stop_sequences", "stop_token_ids", "stop_tokens", "banned_tokens")),
-    **dict.fromkeys(("bad_words", "allowed_token_ids", "sampling_params", "generation_config", "extra_body")),
-    **dict.fromkeys(("system", "system_prompt", "tools", "tool_choice", "functions", "function_call", "documents")),
-    **dict.fromkeys(("chat_template", "chat_template_kwargs", "enable_thinking", "reasoning_effort", "suffix")),
-    **dict.fromkeys(("response_format", "structured_outputs", "guided_json", "guided_regex", "guided_choice")),
-    **dict.fromkeys(("guided_grammar", "image", "images", "audio", "video", "truncate_prompt_tokens")),
-    **dict.fromkeys(("n", "best_of", "num_beams", "num_return_sequences", "repetition_penalty"), 1),
-    **dict.fromkeys(("presence_penalty", "frequency_penalty", "min_tokens", "min_new_tokens", "top_logprobs"), 0),
-    **dict.fromkeys(("logprobs", "echo", "ignore_eos", "continue_final_message"), False),
-    **dict.fromkeys(("add_generation_prompt", "skip_special_tokens"), True),
-}
-_NOT_APPLIED_IN_A_MESSAGE = dict.fromkeys(
-    ("reasoning_content", "reasoning", "thinking", "function_call", "tools", "images", "audio", "prefix")
-)
+COLUMNS = ("prompt", "messages", "conversation", "conversations", "token_ids")
+ALPACA = "instruction"
+USER_TURN = "a user's turn"
+"""In place of a column, for text that was built from fields."""
 
 
 @dataclass(frozen=True)
-class Completion:
-    index: int
-    """The request's place in the input, from 0."""
-    id: Any
-    text: str
-    token_ids: list[int]
-    """With the stop token, if one came."""
-    finish_reason: Literal["stop", "length", "error"]
-    error: str | None = None
-    top_token_ids: list[list[int]] | None = field(default=None, repr=False)
-    top_logits: list[list[float]] | None = field(default=None, repr=False)
-    """For each step, the model's largest logits, before temperature and bans."""
+class Reading:
+    """How rows become requests."""
 
-    def to_dict(self) -> dict[str, Any]:
-        """A line of the output file."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+    column: str | None = None
+    template: str | None = None
+    keep: Sequence[str] = ()
+    ignore: Sequence[str] = ()
+    scoring: bool = False
+    """Whether the rows are texts to score, for which `text` is a column too."""
+
+    def __post_init__(self) -> None:
+        if self.column is not None and self.template is not None:
+            raise AutotuneError("--column and --template both say what the prompt is; give one of them.")
+        if isinstance(self.keep, str) or isinstance(self.ignore, str):
+            raise AutotuneError("keep and ignore take a list of names; put the name in one.")
+        self.filler  # noqa: B018 - a template that is wrong fails now
+
+    @functools.cached_property
+    def filler(self) -> Template | None:
+        return None if self.template is None else Template(self.template)
+
+    @functools.cached_property
+    def named(self) -> frozenset[str]:
+        """The fields that the user has said make the prompt, in lower case."""
+        names = self.filler.names if self.filler else [] if self.column is None else [self.column]
+        return frozenset(name.strip().lower() for name in names)
+
+    @functools.cached_property
+    def not_settings(self) -> frozenset[str]:
+        return self.named | {name.strip().lower() for name in self.ignore}
+
+    @property
+    def sources(self) -> frozenset[str]:
+        return self.named or frozenset((*COLUMNS, ALPACA, *["text"] * self.scoring))
 
 
 @dataclass(frozen=True)
@@ -59,71 +62,101 @@ class Request:
     """Text, messages or token ids, as they came."""
     column: str | None = None
     id: Any = None
-    max_output_length: Any = None
     where: str = ""
     """For messages: `line 3`."""
-    unapplied: tuple[str, ...] = ()
-    """Its fields that ask for what is not done."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """By their names in `fields`, and not yet checked."""
+    spelt: Mapping[str, str] = field(default_factory=dict)
+    """What the row calls each of them."""
+    problem: str = ""
+    """Why it cannot be served as asked."""
+    kept: dict[str, Any] | None = None
+    batch_line: openai.BatchLine | None = None
+    id_is_text: bool = False
+    """Whether its format has no numbers for ids."""
+
+    @property
+    def id_for_draws(self) -> Any:
+        """So that a row gets the same sample from every format."""
+        return int(self.id) if self.id_is_text and re.fullmatch(r"0|[1-9]\d{0,29}", str(self.id)) else self.id
 
 
-def _lower_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
-    return {str(key).strip().lower(): value for key, value in record.items()} | dict(record)
+def _shown(record: Mapping[Any, Any]) -> str:
+    return ", ".join(map(str, list(record)[:40])) or "an empty object"
 
 
-def _unapplied(fields: Mapping[str, Any], neutral: Mapping[str, Any]) -> Iterator[str]:
-    for name, value in fields.items():
-        if name in neutral and value is not None:
-            changes = len(value) > 0 if isinstance(value, Sized) else value == value and value != neutral[name]
-            yield from [name] * bool(changes)  # An empty cell is NaN to pandas.
+def _alpaca(fields: Mapping[str, Any]) -> tuple[Any, str]:
+    """As LLaMA-Factory's files have it, `history` holds earlier pairs of a question and its answer."""
+    parts = [each for each in (fields[ALPACA], fields.get("input")) if not is_empty(each)]
+    text = "\n\n".join(map(str, parts))
+    pairs = known.structured(pairs) if isinstance(pairs := fields.get("history"), str) else pairs
+    if is_empty(pairs) or not text:
+        return text, USER_TURN
+    if not isinstance(pairs, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise AutotuneError("history must be a list of [question, answer] pairs; mend it, or pass --ignore history.")
+    said = [*(each for pair in pairs for each in pair), text]
+    return [{"role": ("user", "assistant")[n % 2], "content": each} for n, each in enumerate(said)], "messages"
 
 
-def _unapplied_in_messages(content: Any) -> Iterator[str]:
-    for turn in content if isinstance(content, list | tuple) and content and isinstance(content[0], Mapping) else ():
-        if isinstance(turn, Mapping) and len(turn) > 2:
-            yield from (f"{name} in a message" for name in _unapplied(_lower_keys(turn), _NOT_APPLIED_IN_A_MESSAGE))
-
-
-def make_request(record: Any, column: str | None = None, where: str = "") -> Request:
-    """Find a record's prompt. This fails only if there is no telling which of its fields that is."""
-    if isinstance(record, Request):
-        return record
-    if not isinstance(record, Mapping):
-        return Request(record, where=where, unapplied=tuple(_unapplied_in_messages(record)))
-    fields = _lower_keys(record)
-    wanted = COLUMNS if column is None else [column if column in fields else column.lower()]
+def _content(record: Mapping[Any, Any], fields: Mapping[str, Any], reading: Reading) -> tuple[Any, str]:
+    """With its column."""
+    if reading.filler:
+        return reading.filler.fill(fields, _shown(record)), USER_TURN
+    column, in_cells = reading.column, isinstance(record, Cells)
+    wanted = COLUMNS if column is None else [column if column in fields else column.strip().lower()]
     present = [name for name in wanted if name in fields]
-    filled = [name for name in present if fields[name] is not None] or present[:1]
-    if not filled:
+    filled = [name for name in present if fields[name] is not None and not (in_cells and fields[name] == "")]
+    if not filled and column is None:
+        if reading.scoring and "text" in fields:
+            return fields["text"], "prompt"
+        if ALPACA in fields:
+            return _alpaca({name: value for name, value in fields.items() if name not in reading.not_settings})
+    if not present:
         raise AutotuneError(
-            f"there is no {' or '.join(wanted)}, only {', '.join(map(str, list(record)[:20])) or 'an empty object'}; "
-            "name the one to read with --column."
+            f"there is no {' or '.join(wanted)}, only {_shown(record)}; "
+            "name the one to read with --column, or build the prompt with --template."
         )
     if len(filled) > 1:
         raise AutotuneError(f"there are both {' and '.join(filled)}; choose one with --column.")
-    content = fields[filled[0]]
-    others = (name for name in _unapplied(fields, _NOT_APPLIED) if name != filled[0].lower())
-    unapplied = (*others, *_unapplied_in_messages(content))
-    return Request(content, filled[0], fields.get("id"), fields.get("max_output_length"), where, unapplied)
+    name = (filled or present)[0]
+    return known.structured(fields[name]) if in_cells and name in COLUMNS[1:] else fields[name], name
 
 
-def _message(turn: Any) -> dict[str, Any]:
-    fields = _lower_keys(turn) if isinstance(turn, Mapping) else {}
-    role, content = fields.get("role") or fields.get("from"), fields.get("content", fields.get("value"))
-    if isinstance(content, list) and all(isinstance(p, Mapping) and isinstance(p.get("text"), str) for p in content):
-        content = "".join(part["text"] for part in content)
-    if not isinstance(role, str) or not (isinstance(content, str) or fields.get("tool_calls")):
-        raise AutotuneError("Each message needs a role and text, as role and content or as from and value.")
-    extra = {key: fields[key] for key in ("name", "tool_calls", "tool_call_id") if fields.get(key)}
-    return {"role": _ROLES.get(role := role.strip().lower(), role), "content": content or "", **extra}
+def _settings(fields: Mapping[str, Any], in_cells: bool, scoring: bool) -> dict[str, Any]:
+    """Those fields of a `Request`."""
+    settings, spelt, problem = dict[str, Any](), dict[str, str](), ""
+    for name, setting, value in sorted(known.applied(fields, in_cells), key=lambda found: found[0]):
+        if scoring and setting not in known.CHAT:
+            continue
+        if settings.setdefault(setting, value) != value:
+            problem = f"{spelt[setting]} and {name} mean the same and differ; keep one."
+        spelt[setting] = name
+    if names := known.unapplied(fields):
+        problem = f"autotune does not apply {', '.join(names)}; take that out, or pass --ignore {names[0]}."
+    return {"settings": settings, "spelt": spelt, "problem": problem}
 
 
-def read_content(request: Request) -> str | list[dict[str, Any]] | list[int]:
-    content = request.content.tolist() if hasattr(request.content, "tolist") else request.content
-    if isinstance(content, str) and request.column not in COLUMNS[1:]:
-        return content
-    if isinstance(content, str) or not isinstance(content, Sequence) or not content:
-        expected = _HOLDS.get(request.column or "", "text, messages or token ids")
-        raise AutotuneError(f"{request.column or 'A request'} must be {expected}, not {content!r:.40}.")
-    if request.column == "token_ids" or (request.column not in COLUMNS and isinstance(content[0], Integral)):
-        return [whole_number("A token id", token, 0) for token in content]
-    return list(map(_message, content))
+def make_request(record: Any, reading: Reading, where: str = "") -> Request:
+    """Find a record's prompt. This fails only if there is no telling what that is."""
+    if isinstance(record, Request):
+        return record
+    if isinstance(record, str) and reading.filler:
+        record = {"text": record, "prompt": record}
+    if not isinstance(record, Mapping):
+        if reading.filler:
+            raise AutotuneError("--template needs rows with named fields, and this is a bare value; drop it.")
+        return Request(record, where=where)
+    fields = everything = lower_keys(record)
+    line = openai.read_line(fields, reading.not_settings)
+    if line:
+        record, fields = line.body, lower_keys(line.body)
+        everything = fields | everything
+    content, column = (None, "") if line and line.problem else _content(record, fields, reading)
+    given = {name: value for name, value in fields.items() if name not in reading.not_settings}
+    found = _settings(given, in_cells := isinstance(record, Cells), reading.scoring)
+    found["problem"] = (line and line.problem) or found["problem"]
+    kept = {name: everything.get(name, everything.get(name.strip().lower())) for name in reading.keep}
+    own_id = line.custom_id if line else (fields.get("id") or None) if in_cells else fields.get("id")
+    return Request(
+        content, column, own_id, where, kept=kept or None, batch_line=line, id_is_text=in_cells or bool(line), **found
+    )

@@ -1,31 +1,76 @@
-"""Running a job: size its pool, load its executables, and shrink the pool if memory runs out all the same."""
+"""Running a job: its lengths, its replicas, and each request's way through them."""
 
+import contextlib
 import functools
-import gc
-import time
+import itertools
+import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import asdict, replace
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import Any
 
-from autotune.batch.pools import Batching, Pool, PoolChooser, length_rung
+from autotune.batch.completions import Completer
+from autotune.batch.layout import Replicas, lay_out
+from autotune.batch.pools import Batching, Pool, length_rung
+from autotune.batch.prompts import Prompter, PromptOptions
 from autotune.batch.queue import Queue
-from autotune.batch.sampling import SamplingOptions, choose_sampling
-from autotune.batch.tasks import TaskMaker
+from autotune.batch.replica import Replica
+from autotune.batch.requests import Reading, Request, make_request
+from autotune.batch.sampling import SamplingChooser, SamplingOptions
+from autotune.batch.summaries import combined
+from autotune.batch.tasks import TaskMaker, Work
+from autotune.batch.threads import merged
 from autotune.checkpoints.model import load_weights
 from autotune.checkpoints.reader import WeightReader
-from autotune.devices.allocator import remedy_outside_the_pool
-from autotune.engine.sampler import make_sampling
-from autotune.engine.scheduler import Counts, Scheduler
+from autotune.devices.hosts import Hosts
+from autotune.devices.local import devices_of
+from autotune.devices.settings import compiler_settings
 from autotune.engine.task import Task
-from autotune.errors import AutotuneError, NothingFitsError, first_line, is_out_of_memory, warn
+from autotune.errors import AutotuneError, warn
 from autotune.model.decoder import Weights
-from autotune.search.session import OnProgress
+from autotune.model.placement import copy_weights
+from autotune.search.session import OnProgress, Session
 from autotune.sizing.hopeless import hopeless
-from autotune.sizing.sessions import open_session
 from autotune.sizing.throughput import check_goal
 from autotune.workloads.generation import Generation
 from autotune.workloads.job import Job
 from autotune.workloads.options import DEFAULT_LENGTH
+
+_MOST_WARNINGS = 20
+
+
+class RequestOptions(SamplingOptions, PromptOptions, total=False):
+    """What applies to each request that does not say otherwise."""
+
+
+def _readable(records: Iterable[Any], reading: Reading) -> Iterator[Request]:
+    for record in records:
+        with contextlib.suppress(AutotuneError):
+            yield make_request(record, reading)
+
+
+def with_measured_lengths(job: Job, prompter: Prompter, records: Iterable[Any], reading: Reading) -> Job:
+    """Those that were not given follow the requests, up the ladder of lengths."""
+    if job.measures_input:
+        longest = prompter.longest(_readable(records, reading), job.context)
+        job = replace(job, max_input_length=min(job.max_input_length, length_rung(longest)))
+    if job.measures_output:
+        context = job.checkpoint.config.context
+        stated = (request.settings.get("max_output_length") for request in _readable(records, reading))
+        longest = max((each for each in stated if type(each) is int and each < context), default=0)
+        if longest > job.max_output_length:
+            job = replace(job, max_output_length=min(length_rung(longest), context - job.max_input_length))
+    return job
+
+
+def _within_budget(job: Job, holds: Callable[[Job], bool]) -> Job:
+    """A few prompts that are too long for the memory must get their error lines, and not stop the others."""
+    while job.measures_output and job.max_output_length > DEFAULT_LENGTH and not holds(job):
+        job = replace(job, max_output_length=length_rung(job.max_output_length) // 2)
+    while job.measures_input and job.max_input_length > DEFAULT_LENGTH and not holds(job):
+        job = replace(job, max_input_length=length_rung(job.max_input_length) // 2)
+    return job
 
 
 class Runner:
@@ -33,137 +78,131 @@ class Runner:
         self,
         job: Job,
         batching: Batching,
-        sampling: SamplingOptions,
+        options: RequestOptions,
         progress: OnProgress | None = None,
         on_tokens: Callable[[int], object] = lambda _: None,
-        requests: Iterable[Any] | None = None,
+        *,
+        records: Iterable[Any] = (),
+        reading: Reading | None = None,
+        dp: Replicas = None,
+        hosts: Hosts | None = None,
     ) -> None:
-        """Where `requests` are given, they are read through, and the longest sets the job's `max_input_length`."""
-        _, self._step = batching.cap_and_step
+        """`records` are read through for the lengths that the job measures."""
         check_goal(batching.goal, fixed_batch=batching.batch_size is not None)
-        self._on_tokens = on_tokens
+        if hosts and batching.goal == "throughput":
+            raise AutotuneError("--goal throughput would time each host apart; give its answer as --batch-size.")
+        self._on_tokens, self.reading = on_tokens, reading or Reading()
         self.tokenizer = tokenizer = job.checkpoint.tokenizer()
-        self.sampling = choose_sampling(job.checkpoint, tokenizer.end_token, sampling)
-        self.input_measured = requests is not None
-        if requests is not None:
-            longest = TaskMaker(job, tokenizer, self.sampling).longest_prompt(requests)
-            job = replace(job, max_input_length=min(job.max_input_length, length_rung(longest)))
-        job, self._session = open_session(job, batching.batch_size or self._step, progress)
-        target = self._session.target
-        if job.loaded and job.loaded._target != target:
-            raise AutotuneError(f"The model is loaded on {job.loaded._target}; pass device= to autotune.load instead.")
-        with self._session:
-            self.job = job = self._within_budget(job) if self.input_measured else job
+        sampling = SamplingChooser(job.checkpoint, tokenizer.end_token, options)
+        self.sampling, scoring = sampling.of_the_job, self.reading.scoring
+        self.prompter = Prompter(tokenizer, job.spec.architecture.vocabulary, options, scoring)
+        limit = min(job.max_output_length, (job.measures_output and sampling.max_new_tokens) or job.max_output_length)
+        self.stated_output_length = job.max_output_length
+        job = with_measured_lengths(job, self.prompter, records, self.reading)
+        self.layout = lay_out(job, dp, hosts, batching.batch_size or batching.cap_and_step[1], progress)
+        with self.layout.sessions[0] as session:
+            self.job = job = _within_budget(self.layout.job, functools.partial(self._holds_one, session, hosts))
             # Fail before any weights are downloaded if they cannot fit, and before any compile if they are not whole.
-            if error := hopeless(Generation(job, target), 1, self._session.budget):
+            if error := hopeless(Generation(job, session.target), 1, session.budget):
                 raise error
         self._reader = None if job.loaded else WeightReader(job.checkpoint, job.spec)
-        self.tasks = TaskMaker(job, tokenizer, self.sampling)
-        self._chooser = PoolChooser(job, self._session, batching, self.input_measured, lambda: self._weights)
-        self._pool: Pool | None = None
-        self._by_context: dict[int, dict[str, int]] = {}
-        self._counts = Counts()
-        self._seconds, self._recoveries = 0.0, 0
+        self.tasks = TaskMaker(job, tokenizer, self.prompter, sampling, limit, scoring)
+        self.completer = Completer(job, tokenizer, scoring)
+        self._replicas = [
+            Replica(job, each, batching, functools.partial(self._weights_for, each), self.layout.spanned)
+            for each in self.layout.sessions
+        ]
+        self._failures = itertools.count(1)
 
-    def _within_budget(self, job: Job) -> Job:
-        """A few prompts that are too long for the memory must get their error lines, and not stop the others."""
-        while job.max_input_length > DEFAULT_LENGTH and not self._session.holds(
-            Generation(job, self._session.target), 1
-        ):
-            job = replace(job, max_input_length=length_rung(job.max_input_length) // 2)
-        return job
+    @staticmethod
+    def _holds_one(session: Session, hosts: Hosts | None, job: Job) -> bool:
+        holds = session.holds(Generation(job, session.target), 1)
+        return all(hosts.gather(holds)) if hosts else holds
 
-    @functools.cached_property
-    def _weights(self) -> Weights:
+    def _weights_for(self, session: Session) -> Weights:
+        if session is not self.layout.sessions[0]:
+            return copy_weights(self._replicas[0].weights, devices_of(session.target))
         if self._reader:
-            return load_weights(self._reader, self.job.spec, self._session.target)
+            return load_weights(self._reader, self.job.spec, session.target)
         assert self.job.loaded
         return self.job.loaded._weights
 
-    def _smaller(self, pool: Pool, problem: str) -> Pool:
-        """The pool to go on with, after memory ran out."""
-        target, batch = self._session.target, pool.batch
-        step = self._step if batch >= self._step else 1
-        if target.platform == "gpu" and (remedy := remedy_outside_the_pool(problem)):
-            raise NothingFitsError(f"{target.name} ran out of memory outside JAX's pool ({problem}); {remedy}.")
-        if batch < 2 * step:
-            remedy = "free some" if step == 1 else "free some, or lower --multiple-of"
-            raise NothingFitsError(f"{target.name} ran out of memory even at batch {batch} ({problem}); {remedy}.")
-        return replace(pool, batch=batch // step * 2 // 3 * step)
+    def _prepare_all(self, planned: Pool, queue: Queue) -> None:
+        """Side by side, since each replica's devices need executables of their own."""
+        share = math.ceil(len(queue.waiting) / len(self._replicas)) if queue.complete else None
+        self._replicas[0].prepare(planned, queue, share)
+        with ThreadPoolExecutor(len(self._replicas)) as threads:
+            if threads.submit(compiler_settings).result() != compiler_settings():
+                raise AutotuneError("Replicas run on threads, which no `with` of JAX's reaches; use jax.config.update.")
+            list(threads.map(lambda replica: replica.prepare(planned, queue, share), self._replicas[1:]))
 
-    def _record(self, pool: Pool) -> dict[str, int]:
-        """The pool's row of the summary. It counts sequences at the job's own lengths, where those are shorter."""
-        context = min(self.job.context, pool.workload.job.context)
-        row = self._by_context.setdefault(context, {"context": context, "requests": 0})
-        held = pool.workload.shapes(pool.batch).sequences_of(context)
-        row["batch_size"] = min(pool.most_running, held // self._step * self._step or held)
-        row["required_bytes"] = self._session.need(pool.workload, pool.batch).required or 0
-        return row
-
-    def _steps(self, scheduler: Scheduler, tasks: Iterator[Task], row: dict[str, int]) -> Iterator[Task]:
-        start, before, counted = time.perf_counter(), self._seconds, self._counts.generated_tokens
-        self._on_tokens(0)
-        for finished in scheduler.run(tasks):
-            self._seconds = before + time.perf_counter() - start
-            self._on_tokens(self._counts.generated_tokens - counted)
-            counted = self._counts.generated_tokens
-            row["requests"] += len(finished)
-            yield from finished
-
-    def _run_pool(self, pool: Pool, queue: Queue) -> Iterator[Task]:
-        """Until the input ends, a task comes that is too long for the pool, or memory runs out."""
-        chosen, engine, scheduler = self.sampling, None, None
-        sampling = make_sampling(
-            self.job.spec.architecture.vocabulary,
-            *(chosen.temperature, chosen.top_k, chosen.top_p, chosen.min_p, chosen.banned),
-        )
-        weights = self._weights  # A smaller pool mends neither weights that do not load nor the input.
-        try:
-            engine = pool.workload.engine(self._session, pool.batch, weights, sampling)
-            scheduler = Scheduler(engine.shapes, engine.start, self.tasks.stops, self._counts, pool.most_running)
-            yield from self._steps(scheduler, queue.take(engine.shapes.context), self._record(pool))
-            return
-        except Exception as error:
-            if not is_out_of_memory(error) or queue.broken:
-                raise
-            problem, unfinished = first_line(error), scheduler.unfinished if scheduler else []
-        finally:
-            if engine:
-                engine.close()
-        gc.collect()  # The failure's traceback held arrays.
-        self._pool = self._smaller(pool, problem)
-        warn(
-            f"{self._session.target.name} ran out of memory at batch {pool.batch} ({problem[:100]}), so the job goes "
-            f"on at batch {self._pool.batch} and redoes {len(unfinished)} requests; --headroom leaves more room."
-        )
-        queue.put_back(unfinished)
-        self._recoveries += 1
+    def _tokens_so_far(self) -> int:
+        return sum(each.counts.generated_tokens + each.counts.scored_tokens for each in self._replicas)
 
     def run(self, tasks: Iterator[Task]) -> Iterator[Task]:
         """Yield tasks as they finish, which is not in input order."""
-        queue = Queue(tasks)
-        self._pool = self._pool if self._recoveries else None
-        with self._session:
-            while queue.waiting:
-                if self._pool is None or queue.waiting[0].length > self._pool.workload.job.context:
-                    self._pool = self._chooser.choose(queue)
-                yield from self._run_pool(self._pool, queue)
+        queue, counted = Queue(tasks), self._tokens_so_far()
+        if not queue.waiting:
+            return
+        with contextlib.ExitStack() as stack:
+            for session in self.layout.sessions:
+                stack.enter_context(session)
+            planned = self._replicas[0].plan(queue)
+            if len(self._replicas) > 1:
+                self._prepare_all(planned, queue)
+            steps = merged([each.run(queue, self.sampling.banned, self.completer.stops) for each in self._replicas])
+            for finished in stack.enter_context(contextlib.closing(steps)):  # type: ignore[type-var]
+                self._on_tokens((now := self._tokens_so_far()) - counted)
+                counted = now
+                yield from finished
+
+    def _report(self, work: Work) -> Work:
+        if work.error and (number := next(self._failures)) <= _MOST_WARNINGS:
+            where, more = work.request.where or f"request {work.index}", " Further errors are only in the results."
+            warn(f"{where.capitalize()} gets an error as its result. {work.error}{more * (number == _MOST_WARNINGS)}")
+        return work
+
+    def _work(self, index: int, record: Any, wanted: bool) -> Work | None:
+        request = Request(None)
+        try:
+            request = make_request(record, self.reading)
+            return self.tasks.work(index, request) if wanted or self.tasks.is_drawn(request) else None
+        except AutotuneError as error:
+            return Work(index, request, error=str(error))
+
+    def finish(self, records: Iterable[Any], wanted: Callable[[int], bool] = lambda _: True) -> Iterator[Work]:
+        """The work of each request that is `wanted`, once its tasks are done. A bad request's has its `error`."""
+        ready: deque[Work] = deque()
+        pending: dict[int, Work] = {}
+        left: dict[int, int] = {}
+
+        def tasks() -> Iterator[Task]:
+            for index, record in enumerate(records):
+                work = self._work(index, record, is_wanted := wanted(index))
+                if work and is_wanted and work.tasks:
+                    pending[index], left[index] = work, len(work.tasks)
+                    yield from work.tasks
+                elif work and is_wanted:
+                    ready.append(self._report(work))
+
+        for task in self.run(tasks()):
+            pending[task.index].error = self.completer.failure if task.failed else pending[task.index].error
+            left[task.index] -= 1
+            if not left[task.index]:
+                del left[task.index]
+                yield self._report(pending.pop(task.index))
+            while ready:
+                yield ready.popleft()
+        yield from ready
 
     def summary(self) -> dict[str, Any]:
-        pools = [
-            row | {"batch_size": min(row["batch_size"], row["requests"])}
-            for _, row in sorted(self._by_context.items(), reverse=True)
-        ]
+        """Of this process's replicas."""
         return {
             "model": self.job.checkpoint.name,
             "max_input_length": self.job.max_input_length,
             "max_output_length": self.job.max_output_length,
-            "batch_size": max((row["batch_size"] for row in pools), default=0),
-            "buckets": pools,
-            "required_bytes": max((row["required_bytes"] for row in pools), default=0),
-            "budget_bytes": self._session.budget.bytes,
-            "compiles": self._session.compiles,
-            "recoveries": self._recoveries,
-            **asdict(self._counts),
-            "tokens_per_second": self._counts.generated_tokens / self._seconds if self._seconds else 0.0,
+            "budget_bytes": self.layout.sessions[0].budget.bytes,
+            "replicas": self.layout.replicas,
+            "hosts": 1,
+            **combined([replica.summary() for replica in self._replicas]),
         }

@@ -1,27 +1,40 @@
-"""A request on its way through the runner: tokenized, checked, and then filled with output."""
+"""From a request to the engine's tasks: one for each sample, or those that score its choices or its text."""
 
-import contextlib
 import hashlib
 import sqlite3
 import weakref
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from autotune.batch.requests import Completion, Request, make_request, read_content
-from autotune.batch.sampling import SamplingSettings
+from autotune.batch.prompts import Prompter
+from autotune.batch.requests import Request
+from autotune.batch.sampling import SamplingChooser, SamplingSettings
 from autotune.checkpoints.tokenizer import Tokenizer
 from autotune.engine.task import Task
-from autotune.errors import AutotuneError, warn, whole_number
+from autotune.errors import AutotuneError, whole_number
 from autotune.workloads.job import Job
 
-# No tokenizer packs more characters than this into a token, on average, so longer text need not be tokenized.
-_MOST_CHARACTERS_PER_TOKEN = 1024
+_NO_KEY = np.zeros(2, np.uint32)
 
 
-class PromptTooLongError(AutotuneError):
-    pass
+@dataclass(slots=True, eq=False, kw_only=True)
+class RequestTask(Task):
+    settings: SamplingSettings
+
+
+@dataclass
+class Work:
+    """A request, and its tasks. They all have its index."""
+
+    index: int
+    request: Request
+    prompt: Sequence[int] = ()
+    tasks: list[RequestTask] = field(default_factory=list)
+    choices: dict[str, list[int]] = field(default_factory=dict)
+    """With their tokens."""
+    error: str | None = None
 
 
 class _Repeats:
@@ -38,99 +51,101 @@ class _Repeats:
         return self._counts.execute("SELECT times FROM seen WHERE request = ?", [request]).fetchone()[0]
 
 
+def _branches(choices: Sequence[list[int]]) -> Iterator[tuple[list[int], list[tuple[int, int]]]]:
+    """The fewest continuations to compute, each with its targets. Choices of one token need only the prompt."""
+    scored: set[tuple[int, ...]] = set()
+    following: dict[tuple[int, ...], set[int]] = {}
+    for tokens in choices:
+        for length, token in enumerate(tokens):
+            following.setdefault(tuple(tokens[:length]), set()).add(token)
+    for branch in sorted(following, key=len, reverse=True):
+        if branch not in scored:
+            starts = [start for length in range(len(branch) + 1) if (start := branch[:length]) not in scored]
+            scored.update(starts)
+            yield list(branch), [(len(start), token) for start in starts for token in sorted(following[start])]
+
+
 class TaskMaker:
     """Must see the requests in input order."""
 
-    def __init__(self, job: Job, tokenizer: Tokenizer, sampling: SamplingSettings) -> None:
-        self._job, self._tokenizer, self._sampling = job, tokenizer, sampling
+    def __init__(
+        self, job: Job, tokenizer: Tokenizer, prompter: Prompter, sampling: SamplingChooser, limit: int, scoring: bool
+    ) -> None:
+        """`limit` is that of a request that states none."""
+        self._job, self._tokenizer, self._prompter, self._sampling = job, tokenizer, prompter, sampling
+        self.limit, self.scoring = limit, scoring
         self._repeats = _Repeats()
-        self._stop_tokens = frozenset(sampling.stop)
-        self._longest_stop = max((len(each.encode()) for each in sampling.stop_strings), default=0)
-        self._warned_of: set[str] = set()
 
-    def _tokens(self, request: Request) -> list[int]:
-        content: Any = read_content(request)
-        longest, vocabulary = self._job.max_input_length, self._job.spec.architecture.vocabulary
-        if isinstance(content, str):
-            if len(content) > longest * _MOST_CHARACTERS_PER_TOKEN:
-                raise PromptTooLongError(
-                    f"The prompt's {len(content)} characters are far over --max-input-length {longest}."
+    def _keys(self, prompt: np.ndarray, request: Request, settings: SamplingSettings) -> Iterator[np.ndarray]:
+        """From the seed and the request alone. One that is there twice gets two samples, unless it has its own seed."""
+        if not settings.temperature:
+            yield _NO_KEY  # All of its samples are the same.
+            return
+        seeded = "seed" in request.settings
+        start = ascii((settings.seed, None if seeded else request.id_for_draws)).encode()
+        digest = hashlib.sha256(start + prompt.astype("<i4").tobytes())
+        digest.update(str(1 if seeded else self._repeats.count(int.from_bytes(digest.digest()[:7]))).encode())
+        for _ in range(settings.n):
+            yield np.frombuffer(digest.digest()[:8], "<u4")
+            digest.update(b" and another")
+
+    def _limit_of(self, request: Request, prompt_length: int) -> int:
+        job, name = self._job, request.spelt.get("max_output_length", "max_output_length")
+        asked = whole_number(name, request.settings.get("max_output_length", self.limit))
+        if asked > job.max_output_length and not (job.measures_output and prompt_length + asked <= job.context):
+            if prompt_length + asked > (context := job.checkpoint.config.context):
+                raise AutotuneError(
+                    f"The prompt and {name} {asked} are over the model's context of {context}; lower it."
                 )
-            content = self._tokenizer.encode(content)
-        elif isinstance(content[0], dict):
-            content = self._tokenizer.encode_chat(content)
-        if not content:
-            raise AutotuneError("The prompt is empty; give it some text.")
-        if len(content) > longest:
-            raise PromptTooLongError(
-                f"The prompt is too long: {len(content)} tokens; raise --max-input-length from {longest}."
-            )
-        if max(content) >= vocabulary:
-            raise AutotuneError(f"Token id {max(content)} is outside the model's vocabulary of {vocabulary}.")
-        return content
+            raise AutotuneError(f"{name} {asked} is over the job's {job.max_output_length}; raise --max-output-length.")
+        return asked
 
-    def longest_prompt(self, requests: Iterable[Any]) -> int:
-        """In tokens, among those that can be served. The others get their errors when their turn comes."""
-        longest = 0
-        for record in requests:
-            with contextlib.suppress(AutotuneError):
-                longest = max(longest, len(self._tokens(make_request(record))))
-        return longest
+    def _scoring(self, work: Work, tokens: Sequence[int], targets: object, settings: SamplingSettings) -> RequestTask:
+        prompt, pairs = np.array(tokens, np.int32), np.array(targets, np.int32)
+        return RequestTask(work.index, work.request.id, prompt, 1, _NO_KEY, targets=pairs, settings=settings)
 
-    def _key(self, prompt: np.ndarray, request: Request) -> np.ndarray:
-        """From the seed and the request alone. A request that is there twice gets two different samples."""
-        if not self._sampling.temperature:
-            return np.zeros(2, np.uint32)
-        digest = hashlib.sha256(ascii((self._sampling.seed, request.id)).encode() + prompt.astype("<i4").tobytes())
-        digest.update(str(self._repeats.count(int.from_bytes(digest.digest()[:7]))).encode())
-        return np.frombuffer(digest.digest()[:8], "<u4")
+    def _add_choices(self, work: Work, settings: SamplingSettings) -> None:
+        prompt, job, request = work.prompt, self._job, work.request
+        if settings.n > 1:
+            raise AutotuneError("choices are scored and not sampled, so n does not apply; drop one of them.")
+        for choice in settings.choices:
+            work.choices[choice] = tokens = self._tokenizer.encode_after(choice, prompt)
+            if not tokens or max(tokens) >= job.spec.architecture.vocabulary:
+                raise AutotuneError(f"The choice {choice!r:.40} has no tokens that the model knows; change it.")
+            if len(prompt) + len(tokens) > job.context:
+                raise AutotuneError(f"The choice {choice!r:.40} has {len(tokens)} tokens; raise --max-output-length.")
+        spaced, end = {each[0].isspace() for each in settings.choices}, self._tokenizer.decode(prompt[-1:])
+        if len(spaced) > 1 or (spaced == {False} and isinstance(request.content, str) and end[-1:] in tuple(":?.")):
+            advice = 'each is scored as it is written, so after "Label:" give " yes" and " no"'
+            self._prompter.warn_once("choices", request, f"has choices with no space before them; {advice}.")
+        for branch, targets in _branches(list(work.choices.values())):
+            placed = [(len(prompt) - 1 + offset, token) for offset, token in targets]
+            work.tasks.append(self._scoring(work, [*prompt, *branch], placed, settings))
 
-    def _warn_of_fields(self, index: int, request: Request) -> None:
-        if new := [name for name in dict.fromkeys(request.unapplied) if name not in self._warned_of]:
-            self._warned_of.update(new)
-            warn(
-                f"{(request.where or f'request {index}').capitalize()} sets {', '.join(new)}, which autotune does not "
-                "apply, there or in later requests; a request can set only max_output_length, and flags set the rest."
-            )
+    def is_drawn(self, request: Request) -> bool:
+        """Whether its draws, and those of its repeats, depend on their turn. Then it must be seen even when done."""
+        own = request.settings.keys()
+        asks = not own.isdisjoint(("temperature", "top_k", "top_p", "min_p", "do_sample"))
+        return "seed" not in own and (asks or self._sampling.of_the_job.temperature > 0) and not self.scoring
 
-    def task(self, index: int, request: Request) -> Task:
-        self._warn_of_fields(index, request)
-        limit, asked = self._job.max_output_length, request.max_output_length
-        if asked is not None:
-            asked = int(asked) if isinstance(asked, float) and asked.is_integer() else asked  # As pandas writes it.
-            if whole_number("max_output_length", asked) > limit:
-                raise AutotuneError(f"max_output_length {asked} is over the job's {limit}; raise --max-output-length.")
-        prompt = np.array(self._tokens(request), np.int32)
-        return Task(index, request.id, prompt, asked or limit, self._key(prompt, request))
-
-    def _stop_string_in(self, tokens: list[int]) -> str | None:
-        """The first in their text."""
-        if not self._sampling.stop_strings:
-            return None
-        # After a lead, so that a first space is kept.
-        text = self._tokenizer.decode(tokens, tokens[:1], keep_special=True)
-        return min((each for each in self._sampling.stop_strings if each in text), key=text.index, default=None)
-
-    def stops(self, task: Task) -> bool:
-        """Whether its last token is a stop token, or completes a stop string."""
-        if task.tokens[-1] in self._stop_tokens:
-            return True
-        return self._longest_stop > 0 and self._stop_string_in(task.tokens[-1 - self._longest_stop :]) is not None
-
-    @property
-    def failure(self) -> str:
-        """Why a task has `failed`."""
-        dtype = self._job.spec.storage.dtype
-        if dtype == "float16":
-            return "The model's numbers overflow float16 on this request; run it with --dtype bfloat16 or float32."
-        return f"The model's logits are not finite in {dtype} on this request; check its weights for NaN or infinity."
-
-    def completion(self, task: Task) -> Completion:
-        if task.failed:
-            return Completion(task.index, task.id, "", [], "error", self.failure)
-        stopped, lead = task.tokens[-1] in self._sampling.stop, task.prompt[-8:].tolist()
-        text = self._tokenizer.decode(task.tokens[:-1] if stopped else task.tokens, lead)
-        if string := self._stop_string_in(task.tokens):
-            stopped, text = True, text.partition(string)[0]
-        top = [np.array(each).tolist() for each in (task.top_ids, task.top_logits)] if task.top_ids else []
-        return Completion(task.index, task.id, text, task.tokens, "stop" if stopped else "length", None, *top)
+    def work(self, index: int, request: Request) -> Work:
+        job, settings = self._job, self._sampling.of_a_row(request.settings, request.spelt)
+        fills_the_model = self.scoring and job.context == job.checkpoint.config.context
+        work = Work(
+            index, request, self._prompter.tokens(request, job.context if fills_the_model else job.max_input_length)
+        )
+        if request.batch_line and (model := request.batch_line.body.get("model")) not in (None, job.checkpoint.name):
+            self._prompter.warn_once("model", request, f"names the model {model!s:.80}; {job.checkpoint.name} answers.")
+        if self.scoring:
+            targets = list(enumerate(work.prompt[1:]))
+            work.tasks += [self._scoring(work, work.prompt[:-1], targets, settings)] if targets else []
+        elif settings.choices:
+            self._add_choices(work, settings)
+        else:
+            prompt, limit = np.array(work.prompt, np.int32), self._limit_of(request, len(work.prompt))
+            work.prompt = prompt  # type: ignore[assignment]
+            work.tasks += [
+                RequestTask(index, request.id, prompt, limit, key, settings.on_the_device, settings=settings)
+                for key in self._keys(prompt, request, settings)
+            ]
+        return work

@@ -80,7 +80,10 @@ def _write(checkpoint: Checkpoint, spec: ModelSpec, folder: Path) -> None:
         }
     _write_json(folder / "config.json", config)
     _write_json(folder / "generation_config.json", checkpoint.generation_config().values)
-    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": tokenizer.template}
+    named = {"default": tokenizer.template, "tool_use": tokenizer.tool_template()}
+    listed = [{"name": name, "template": template} for name, template in named.items() if template]
+    templates = listed if named["tool_use"] else tokenizer.template
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": templates}
     _write_json(folder / "tokenizer_config.json", settings | dict(tokenizer.special))
     (folder / "tokenizer.json").write_text(tokenizer.definition, encoding="utf-8")
     _write_weights(_tensors(checkpoint, spec), folder)

@@ -203,15 +203,22 @@ class FolderCheckpoint:
             for key, value in named.items()
             if key.endswith("_token") and isinstance(value, dict | str)
         }
+        template: Any
         if file := self._file("chat_template.jinja"):
             template = file.read_text(encoding="utf-8-sig", errors="replace")
         else:
             template = config.get("chat_template") or self._settings("chat_template.json").get("chat_template")
-        if isinstance(template, list):
-            defaults = (each for each in template if isinstance(each, dict) and each.get("name") == "default")
-            template = next(defaults, {}).get("template")
+        listed: list[Any] = template if isinstance(template, list) else []
+        by_name = {each.get("name"): each.get("template") for each in listed if isinstance(each, dict)}
+        template = by_name.get("default") if listed else template
+
+        def tool_template() -> str | None:
+            file = self._file("additional_chat_templates/tool_use.jinja")
+            return file.read_text(encoding="utf-8-sig", errors="replace") if file else by_name.get("tool_use")
+
         definition = path.read_text(encoding="utf-8-sig", errors="replace")
-        return Tokenizer(definition, template, special, str(path), list(self._added_tokens(config, named)))
+        added = list(self._added_tokens(config, named))
+        return Tokenizer(definition, template, special, str(path), added, tool_template)
 
     def generation_config(self) -> Settings:
         return self._settings("generation_config.json")

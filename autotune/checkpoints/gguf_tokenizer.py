@@ -110,4 +110,5 @@ def gguf_tokenizer(metadata: Settings) -> Tokenizer:
         "post_processor": _with_start(start, vocabulary[start]) if start else None,
         "model": {"type": "BPE", "vocab": vocabulary, **parts["model"]},
     }
-    return Tokenizer(json.dumps(definition), metadata.get("tokenizer.chat_template"), special, metadata.where)
+    template, for_tools = (metadata.get(f"tokenizer.chat_template{name}") for name in ("", ".tool_use"))
+    return Tokenizer(json.dumps(definition), template, special, metadata.where, tool_template=lambda: for_tools)

@@ -2,12 +2,12 @@
 
 import functools
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import tokenizers
 
-from autotune.checkpoints.chat import render_chat
+from autotune.checkpoints.chat import ChatOptions, render_chat
 from autotune.errors import AutotuneError, first_line, warn
 
 _PLAIN_TOKEN = {"single_word": False, "lstrip": False, "rstrip": False, "special": False}
@@ -37,11 +37,13 @@ class Tokenizer:
         special: Mapping[str, str],
         where: str,
         added: Sequence[Mapping[str, Any]] = (),
+        tool_template: Callable[[], str | None] = lambda: None,
     ) -> None:
         """`definition` is a `tokenizer.json`, and `added` holds more entries for its `added_tokens`.
 
-        `special` maps names such as `eos_token` to their text.
+        `special` maps names such as `eos_token` to their text. `tool_template` fetches the one named `tool_use`.
         """
+        self.tool_template = functools.cache(tool_template)
         self.definition, self.template, self.special = definition, template, special
         try:
             whole = json.loads(definition)
@@ -70,12 +72,24 @@ class Tokenizer:
             raise AutotuneError("The text holds half of a surrogate pair; repair its \\u escapes.") from error
         return list(self._tokenizer.encode(text, add_special_tokens=add_special_tokens).ids)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        if not isinstance(self.template, str):
+    def template_for(self, options: ChatOptions) -> str:
+        template = (self.tool_template() if options.tools else None) or self.template
+        if not isinstance(template, str):
             raise AutotuneError(
                 "This model has no chat template; give plain text as `prompt`, or use its chat variant."
             )
-        return self.encode(render_chat(self.template, messages, self.special), add_special_tokens=False)
+        return template
+
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], options: ChatOptions | None = None) -> list[int]:
+        options = options or ChatOptions()
+        text = render_chat(self.template_for(options), messages, self.special, options)
+        return self.encode(text, add_special_tokens=False)
+
+    def encode_after(self, text: str, before: Sequence[int]) -> list[int]:
+        """The tokens that `text` adds to `before`. Encoded alone, it would gain a space under SentencePiece."""
+        lead = self.decode(before[-16:], keep_special=True)
+        start, whole = (self.encode(each, add_special_tokens=False) for each in (lead, lead + text))
+        return whole[len(start) :] if whole[: len(start)] == start else self.encode(text, add_special_tokens=False)
 
     def decode(self, tokens: Sequence[int], after: Sequence[int] = (), keep_special: bool = False) -> str:
         """The text that `tokens` add to `after`. Decoded alone, a SentencePiece token loses its leading space."""

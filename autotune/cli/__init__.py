@@ -27,7 +27,7 @@ class _Commands(UserDict[str, click.Command]):
     commands=_Commands(
         sizing="estimate measure sweep verify",
         plan="plan",
-        run="run export",
+        run="run score export",
         check="check",
         inventory="devices models",
         speculator="traces speculator",

@@ -124,6 +124,16 @@ def showing_errors(as_json: bool = False, verbose: bool = False) -> Iterator[Non
         _fail(error, as_json, verbose)
 
 
+def end_now(context: click.Context, error: BaseException) -> NoReturn:
+    """Show an error as its command would, and exit from any thread, with no clean-up."""
+    verbose = context.params["verbose"] or context.find_root().params.get("verbose", False)
+    try:
+        with contextlib.redirect_stdout(sys.__stdout__), showing_errors(context.params["as_json"], verbose):
+            raise error
+    except SystemExit as ending:
+        os._exit(ending.code if isinstance(ending.code, int) else 2)
+
+
 def framed(command: Callable[..., Reply]) -> Command:
     """Adds --json and --verbose, keeps stdout for the result, and shows errors."""
 

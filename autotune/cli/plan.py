@@ -62,7 +62,7 @@ def _show_csv(found: Mapping[str, Any]) -> None:
 @several("--weights", each=str, help="Formats, such as bfloat16,fp8.  [default: as stored]")
 @option("--price", "prices", multiple=True, metavar="NAME=PER_HOUR", help="Of one device. Repeat it for others.")
 @option("--deadline", metavar="TIME", help="Such as 6h. It sets the number of replicas.")
-@shared.flags_other_than("device", "tp", "weights")
+@shared.flags_other_than("device", "tp", "hosts", "weights")
 @shared.cache_options
 @option("--csv", "as_csv", is_flag=True, help="Print CSV.")
 @option(

@@ -9,7 +9,7 @@ import click
 
 from autotune.cli.console import Meter, say, status, table
 from autotune.cli.frame import Reply, framed, option
-from autotune.cli.run import describe_run, job_options, make_runner, resumable
+from autotune.cli.run import describe_run, job_options, make_runner, open_dataset, resumable
 from autotune.errors import AutotuneError, whole_number
 
 _PATH = click.Path(path_type=Path)
@@ -33,18 +33,16 @@ def collect(
     conversations: str,
     output: Path,
     tokens: int | None,
-    column: str | None,
     resume: bool,
     overwrite: bool,
     **options: Any,
 ) -> Reply:
     """Complete every prefix of each conversation that ends in a user message. --top-logits is 8 by default."""
-    from autotune.batch.datasets import Dataset
     from autotune.speculator.collect import check_folder, collect
 
     options["top_logits"] = whole_number("--top-logits", 8 if options["top_logits"] is None else options["top_logits"])
     check_folder(output, resume, overwrite)
-    with Dataset(conversations, column) as dataset, status() as update:
+    with open_dataset(conversations, options) as dataset, status() as update:
         meter = Meter(update, "tokens", tokens)
         with resumable(output, meter):
             summary = collect(

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Literal
 
 from autotune.devices import cgroup, nvml
 from autotune.devices.allocator import PREALLOCATE, AllocatorFlags, read_flags
-from autotune.devices.local import devices_of
+from autotune.devices.local import devices_of, own_devices
 from autotune.devices.target import Target
 from autotune.errors import AutotuneError, warn
 from autotune.sizes import GIB, format_size, parse_share
@@ -165,7 +165,7 @@ def local_budget(target: Target, headroom: int | float | str | None, loaded: int
     if target.platform == "cpu":
         budget = cpu_budget(target.count)
     else:
-        each = (_accelerator_budget(device, target.count, buffers) for device in devices_of(target))
+        each = (_accelerator_budget(device, target.count, buffers) for device in own_devices(devices_of(target)))
         budget = min(each, key=lambda one: one.bytes)
     if loaded:
         budget = budget.then(f"plus {format_size(loaded)} already loaded, which counts once", budget.bytes + loaded)

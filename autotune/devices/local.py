@@ -91,8 +91,16 @@ def local_devices(platform: str | None = None, count: int = 1, wish: int = 1) ->
 
 
 def devices_of(target: Target) -> "list[jax.Device]":
-    by_id = {device.id: device for device in local_devices(target.platform, target.count)}
+    """Some may be another host's."""
+    import jax
+
+    local_devices(target.platform, 1 if jax.distributed.is_initialized() else target.count)
+    by_id = {device.id: device for device in jax.devices(target.platform)}
     return [by_id[number] for number in target.ids]
+
+
+def own_devices(devices: "list[jax.Device]") -> "list[jax.Device]":
+    return [device for device in devices if device.process_index == device.client.process_index()]
 
 
 @functools.cache
@@ -108,7 +116,7 @@ def _cpu_kind() -> str:
 
 
 def target_of(devices: "list[jax.Device]") -> Target:
-    first, ids = devices[0], tuple(device.id for device in devices)
+    first, ids = own_devices(devices)[0], tuple(device.id for device in devices)
     if first.platform == "cpu":
         return Target("cpu", "cpu", _cpu_kind(), len(ids), ids)
     if first.platform not in ("gpu", "tpu"):

@@ -13,10 +13,11 @@ from autotune.devices.local import local_target
 from autotune.devices.named import NAMED, Gpu, Tpu
 from autotune.devices.names import find_named, unknown_device
 from autotune.devices.target import COMPILER_EXTRAS, Target, has_compiler, require_compiler
-from autotune.errors import AutotuneError, warn
+from autotune.errors import AutotuneError, warn, whole_number
 from autotune.sizes import format_size, parse_size
 
 LOCAL_NAMES = {"cpu": "cpu", "gpu": "gpu", "cuda": "gpu", "tpu": "tpu"}
+_CARDS_IN_A_HOST = 8
 
 Size = int | float | str
 Device = str | os.PathLike[str]
@@ -35,6 +36,23 @@ class Hardware:
     device: Device | None = None
     memory: Size | None = None
     headroom: Size | None = None
+    hosts: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.hosts is not None and (self.is_local or isinstance(self.described()[1], Tpu)):
+            raise AutotuneError("--hosts describes a mesh of named GPUs; drop it, and run on hosts with --distributed.")
+
+    def host_count(self, count: int) -> int:
+        """Of a described mesh of this many devices. A TPU's slice has its own layout, and counts as one."""
+        if self.is_local or isinstance(self.described()[1], Tpu):
+            return 1
+        if self.hosts is None:
+            return next(
+                hosts for hosts in range(1, count + 1) if not count % hosts and count // hosts <= _CARDS_IN_A_HOST
+            )
+        if count % whole_number("--hosts", self.hosts):
+            raise AutotuneError(f"--tp {count} cannot be spread evenly over --hosts {self.hosts}; change one of them.")
+        return self.hosts
 
     @property
     def is_local(self) -> bool:
@@ -68,7 +86,9 @@ class Hardware:
             return Target(name, "tpu", device.kind, count, topology=device.topology(count))
         limit = max(compiler_limit(read_flags(), device.memory), 0 if self.memory is None else parse_size(self.memory))
         topology = {"topology_name": "described", "platform": "cuda", "target_config": target_config(device, limit)}
-        return Target(name, "gpu", device.kind, count, limit=limit, topology=topology | {"topology": f"1x1x{count}"})
+        hosts = self.host_count(count)  # XLA's form is: islands of NVLink, hosts in each, cards in each.
+        topology["topology"] = f"{hosts}x1x{count // hosts}"
+        return Target(name, "gpu", device.kind, count, limit=limit, topology=topology)
 
     def budget(self, target: Target, loaded: int = 0, buffers: Buffers = "many") -> Budget:
         """Per device. `loaded` is what the program's arguments already hold on each."""

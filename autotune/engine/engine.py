@@ -2,7 +2,7 @@
 
 import ctypes
 import functools
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -10,13 +10,15 @@ import numpy as np
 
 from autotune.devices.local import release_freed_memory
 from autotune.engine import untouched
+from autotune.engine.draws import head_calls, no_tokens_seen
 from autotune.engine.programs import Stage, Stages
-from autotune.engine.sampler import Sampling
-from autotune.engine.shapes import Shapes, round_up
+from autotune.engine.sampler import Seen
+from autotune.engine.shapes import Shapes
 from autotune.engine.stages import BlockInputs, Carry, Choice, Draws, EmbedInputs, HeadInputs, signature
 from autotune.engine.step import Step
 from autotune.model.batch import PageTable
 from autotune.model.decoder import Weights
+from autotune.model.placement import replicate
 
 
 class _Block(NamedTuple):
@@ -27,15 +29,22 @@ class _Block(NamedTuple):
 class Started:
     """A step that the device may still be working on."""
 
-    def __init__(self, step: Step, hidden: jax.Array, choices: list[Choice]) -> None:
+    def __init__(self, step: Step, hidden: jax.Array, choices: list[tuple[int, Choice]]) -> None:
         self.step, self._hidden, self._choices = step, hidden, choices
 
     @functools.cached_property
     def choice(self) -> Choice:
-        """The next token of each of `step.drawing`, in NumPy arrays. This waits, and frees what the step held."""
+        """For each of `step.drawing` and then of `step.scoring`, in NumPy. This waits, and frees what the step held."""
         self._hidden.block_until_ready().delete()
-        choices, self._choices = self._choices or [Choice(np.zeros(0, np.int32), None)], []  # type: ignore[arg-type]
-        return jax.tree.map(lambda *parts: np.concatenate(parts)[: len(self.step.drawing)], *choices)
+        if not self._choices:
+            nothing: Any = np.zeros(0, np.int32)
+            return Choice(nothing, None, nothing, nothing)
+        (counts, choices), self._choices = zip(*self._choices, strict=True), []
+
+        def joined(*parts: np.ndarray) -> np.ndarray:
+            return np.concatenate([part[:count] for part, count in zip(parts, counts, strict=True)])
+
+        return jax.tree.map(joined, *jax.device_get(choices))
 
 
 class Engine:
@@ -45,7 +54,7 @@ class Engine:
         stages: Stages,
         executables: Mapping[Stage, Callable[..., Any]],
         weights: Weights,
-        sampling: Sampling,
+        banned: Sequence[int] = (),
     ) -> None:
         calls = {stage: signature(stage).bind(executable) for stage, executable in executables.items()}
         ends = np.cumsum([len(block) for block in shapes.blocks]).tolist()
@@ -61,11 +70,13 @@ class Engine:
         )
         self._pools = list(map(shapes.pool_of, shapes.spec.architecture.layers))
         self._everywhere = weights.outer["norm"].sharding
-        self._sampling = jax.device_put(sampling, self._everywhere)
+        self._seen_entries = stages.head.seen_entries
+        self._none_seen = replicate(Seen(*no_tokens_seen(self._logit_rows, self._seen_entries)), self._everywhere)  # type: ignore[arg-type]
+        self._banned = replicate(np.isin(np.arange(shapes.spec.architecture.vocabulary), banned), self._everywhere)
         release_freed_memory()
         self._state = jax.block_until_ready([calls[stage](None) if stage else {} for stage in stages.allocate])
         selection = shapes.selection and np.zeros(shapes.selection.shape, bool)
-        self._selection = jax.device_put(selection, self._everywhere, may_alias=False)
+        self._selection = replicate(selection, self._everywhere, may_alias=False)
         for address, used, size in self._lazy_arrays():
             untouched.fence(address + used, size - used)
 
@@ -81,20 +92,10 @@ class Engine:
         for address, used, _ in self._lazy_arrays():
             ctypes.memset(address, byte, used)
 
-    def _draws(self, step: Step) -> Iterator[Draws]:
-        """Logits are a row's largest temporary, so they are made for a few rows at a time."""
-        at_once, count = self._logit_rows, len(step.drawing)
-        rows, keys = np.zeros(round_up(count, at_once), np.int32), np.zeros((round_up(count, at_once), 2), np.uint32)
-        rows[:count] = list(step.drawing)
-        keys[:count] = np.reshape([sequence.task.key for sequence in step.drawing.values()], (count, 2))
-        for start in range(0, count, at_once):
-            some = slice(start, start + at_once)
-            yield Draws(rows[some], step.positions[rows[some]], keys[some])  # type: ignore[arg-type]
-
     def start(self, step: Step, previous: Started | None = None) -> Started:
         """Hand a step to the device. Its tables go there before the tokens of `previous` are awaited."""
         on_host = step.positions, step.long, [PageTable(*table) for table in step.tables()]  # type: ignore[arg-type]
-        positions, long, tables = jax.device_put(on_host, self._everywhere)
+        positions, long, tables = replicate(on_host, self._everywhere)
         if previous:
             step.feed(previous.step, previous.choice.tokens)
         table_of = dict(zip(self.shapes.pools, tables, strict=True))
@@ -106,10 +107,13 @@ class Engine:
             hidden, self._state[layers], self._selection = call(
                 BlockInputs(self._weights.layers[layers], carry, positions, long, own_tables)
             )
-        carry, choices = Carry(hidden), []
-        for draws in self._draws(step):
-            carry, choice = self._head(HeadInputs(self._head_params, carry, draws, self._sampling))
-            choices.append(choice)
+        carry, choices = Carry(hidden), list[tuple[int, Choice]]()
+        for count, draws, seen in head_calls(step, self._logit_rows, self._seen_entries):
+            if seen and len(choices) > 1:  # The plan has room for the seen tokens of two calls.
+                choices[-2][1].tokens.block_until_ready()
+            seen = Seen(*seen) if seen else self._none_seen
+            carry, choice = self._head(HeadInputs(self._head_params, carry, Draws(*draws), seen, self._banned))  # type: ignore[arg-type]
+            choices.append((count, choice))
         return Started(step, carry.hidden, choices)
 
     def run(self, step: Step) -> Choice:

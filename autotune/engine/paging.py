@@ -5,9 +5,10 @@ import math
 from array import array
 from dataclasses import dataclass, field
 
+from autotune.engine.draws import History
 from autotune.engine.pool import PagePool
 from autotune.engine.shapes import PoolShape, Shapes
-from autotune.engine.task import Task
+from autotune.engine.task import NOT_FINITE, Task
 
 
 @dataclass(slots=True)
@@ -30,10 +31,21 @@ class Sequence:
         self.tokens: list[int] = [*task.prompt.tolist(), *task.tokens]
         self.computed = 0
         """How many of the tokens have their state in pages."""
-        self.long = shapes.long_from is not None and len(self.tokens) > shapes.long_from
+        self.scored = 0
+        """How many of its task's targets have been in a step."""
+        length = len(self.tokens) + (task.targets is not None)  # The last token that is scored is never computed.
+        self.long = shapes.long_from is not None and length > shapes.long_from
+        self.history = History(task) if task.sampling.penalizes else None
+        self._noted = len(self.tokens)
         self.holdings = [Holding() for _ in shapes.pools]
         # A recurrent layer keeps no state of a prefix, so none can be shared.
         self.prefixes = [] if shapes.recurrent else _prefixes(self.tokens, shapes.kernels.page_tokens, self.long)
+
+    def note_drawn(self, token: int, length: int) -> None:
+        """Its token that makes this length. The next step can learn of it before the scheduler does, or after."""
+        if self.history and length > self._noted and token != NOT_FINITE:
+            self.history.add(token)
+            self._noted = length
 
     @property
     def awaits_token(self) -> bool:
@@ -64,8 +76,9 @@ class PagedCache:
         return math.ceil(tokens / self._page_tokens)
 
     def _known_pages(self, sequence: Sequence) -> int:
-        """How many of its pages need not be computed. Its last token always is, for the logits."""
-        most = (len(sequence.tokens) - 1) // self._page_tokens
+        """How many of its pages need not be computed. A token whose logits are wanted always is."""
+        targets = sequence.task.targets
+        most = (len(sequence.tokens) - 1 if targets is None else int(targets[0, 0])) // self._page_tokens
         known, runs = 0, [0] * len(self.pools)
         for count, prefix in enumerate(sequence.prefixes[:most], 1):
             runs = [run + 1 if pool.has(prefix) else 0 for pool, run in zip(self.pools, runs, strict=True)]

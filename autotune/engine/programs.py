@@ -122,6 +122,15 @@ class Head(Outer):
     top_logits: int
 
     @property
+    def seen_entries(self) -> int:
+        """Of the tokens that penalties apply to. Any one row's fit, whatever the context, and more take more calls."""
+        return self.architecture.vocabulary
+
+    @property
+    def seen_bytes(self) -> int:
+        return 3 * 4 * self.seen_entries
+
+    @property
     def names(self) -> tuple[str, ...]:
         return "norm", "embedding" if self.architecture.tied else "head"
 

@@ -12,7 +12,7 @@ import numpy as np
 from autotune.engine.paging import PagedCache, Sequence
 from autotune.engine.shapes import Shapes
 from autotune.engine.step import Step
-from autotune.engine.task import Task
+from autotune.engine.task import NOT_FINITE, Task
 
 if TYPE_CHECKING:
     from autotune.engine.engine import Started
@@ -24,6 +24,7 @@ class Counts:
     prefill_tokens: int = 0
     """Those really computed: fewer where a prefix is shared, more where a sequence is redone."""
     generated_tokens: int = 0
+    scored_tokens: int = 0
 
 
 class Scheduler:
@@ -78,6 +79,8 @@ class Scheduler:
         if not self.cache.admit(sequence, self._expected_length(sequence), reserved):
             return None
         self._waiting.popleft()
+        if task.targets is not None:  # It may have been begun in a pool that ran out of memory.
+            task.logprobs.clear()
         self._running[sequence] = next(self._admissions)
         return sequence
 
@@ -146,13 +149,19 @@ class Scheduler:
 
     def _record(self, started: "Started") -> list[Task]:
         """Wait for a step, and return the tasks that it finishes."""
-        (tokens, top), finished = started.choice, []
-        for number, (sequence, token) in enumerate(zip(started.step.drawing.values(), tokens.tolist(), strict=True)):
+        step, choice, finished = started.step, started.choice, []
+        tokens, logprobs, top = choice.tokens.tolist(), choice.logprobs.tolist(), choice.top
+        for number, (sequence, token) in enumerate(zip(step.drawing.values(), tokens, strict=False)):
             if sequence not in self._running:  # It stopped in the step before, when this one was under way.
                 continue
             task = sequence.task
             task.tokens.append(token)
+            task.logprobs.append(logprobs[number])
             sequence.tokens.append(token)
+            sequence.note_drawn(token, len(sequence.tokens))
+            if count := task.sampling.top_logprobs:
+                values, ids = (each[number, :count].tolist() for each in choice.likeliest)
+                task.top_logprobs.append(list(zip(ids, values, strict=True)))
             if top:
                 task.top_ids.append(np.array(top.ids[number]))
                 task.top_logits.append(np.array(top.logits[number]))
@@ -161,6 +170,14 @@ class Scheduler:
                 finished.append(self._finish(sequence))
             elif self._switches(sequence, len(sequence.tokens)):
                 self._put_back(sequence)
+        self._counts.scored_tokens += len(step.scoring)
+        for number, (_, _, sequence) in enumerate(step.scoring, len(step.drawing)):
+            task = sequence.task
+            task.logprobs.append(logprobs[number])
+            if tokens[number] == NOT_FINITE:
+                task.tokens = [NOT_FINITE]
+            if task.targets is not None and len(task.logprobs) == len(task.targets):
+                finished.append(self._finish(sequence))
         return finished
 
     def _refill(self, queue: Iterator[Task]) -> Iterator[list[Task]]:

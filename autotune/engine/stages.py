@@ -12,8 +12,8 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from autotune.engine import untouched
 from autotune.engine.programs import Allocate, Block, Embed, Head, Stage
-from autotune.engine.sampler import Sampling, sample
-from autotune.engine.task import NOT_FINITE
+from autotune.engine.sampler import Seen, likeliest, logit_of, penalized, sample
+from autotune.engine.task import MOST_TOP_LOGPROBS, NO_TARGET, NOT_FINITE, Sampling
 from autotune.model import decoder
 from autotune.model.batch import Arrays, Batch, PageTable
 from autotune.model.params import ArraySpec
@@ -43,18 +43,22 @@ class BlockInputs(NamedTuple):
 
 
 class Draws(NamedTuple):
-    """The rows of a step that end a sequence, and what each draws its next token with."""
+    """The rows of a step whose logits are wanted, and what each draws its next token with, or is to score."""
 
     rows: Int[Array, " draws"]
     positions: Int[Array, " draws"]
     keys: UInt32[Array, "draws 2"]
+    targets: Int[Array, " draws"]
+    sampling: Float[Array, "draws fields"]
+    """The fields of `Sampling`, in one array, since each array is a transfer to the device."""
 
 
 class HeadInputs(NamedTuple):
     params: Arrays
     carry: Carry
     draws: Draws
-    sampling: Sampling
+    seen: Seen
+    banned: Bool[Array, " vocabulary"]
 
 
 class TopLogits(NamedTuple):
@@ -65,6 +69,10 @@ class TopLogits(NamedTuple):
 class Choice(NamedTuple):
     tokens: Int[Array, " draws"]
     top: TopLogits | None
+    logprobs: Float[Array, " draws"]
+    """Of the tokens, by the model's own logits: before penalties, bans and temperature."""
+    likeliest: TopLogits
+    """With log-probabilities, as many as any row has asked for."""
 
 
 class HeadOutputs(NamedTuple):
@@ -96,10 +104,14 @@ def _head(stage: Head, inputs: HeadInputs) -> HeadOutputs:
     with jax.named_scope("logits"):
         x = inputs.carry.hidden.at[draws.rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
         logits = decoder.compute_logits(stage.architecture, inputs.params, x, stage.kernels)
-        drawn = sample(logits, inputs.sampling, draws.keys, draws.positions)
+        sampling, total = Sampling(*draws.sampling.T), jax.nn.logsumexp(logits, -1)
+        drawn = sample(penalized(logits, sampling, inputs.seen), sampling, inputs.banned, draws.keys, draws.positions)
+        drawn = jnp.where(draws.targets == NO_TARGET, drawn, draws.targets)
         top = TopLogits(*lax.top_k(logits, stage.top_logits)) if stage.top_logits else None
+        values, ids = likeliest(logits, sampling.top_logprobs.max().astype(jnp.int32))
         tokens = jnp.where(jnp.isfinite(logits).all(-1), drawn, NOT_FINITE)
-    return HeadOutputs(inputs.carry, Choice(tokens, top))
+        choice = Choice(tokens, top, logit_of(logits, drawn) - total, TopLogits(values - total[:, None], ids))
+    return HeadOutputs(inputs.carry, choice)
 
 
 def _allocate(stage: Allocate, _: None) -> Arrays:
@@ -171,16 +183,17 @@ def _block_signature(stage: Block) -> Signature:
 
 
 def _head_signature(stage: Head) -> Signature:
-    rows, top, number = stage.rows, stage.top_logits, _array("float32")
+    def top(count: int) -> TopLogits:
+        return TopLogits(_array("float32", rows, count), _array("int32", rows, count))
+
+    rows, numbers = stage.rows, _array("int32", stage.rows)
     carry = Carry(_array(stage.storage.dtype, stage.hidden_rows, stage.architecture.hidden))
-    draws = Draws(_array("int32", rows), _array("int32", rows), _array("uint32", rows, 2))
-    banned = _array("bool", stage.architecture.vocabulary)
-    sampling = Sampling(temperature=number, top_k=_array("int32"), top_p=number, min_p=number, banned=banned)
-    top_logits = TopLogits(_array("float32", rows, top), _array("int32", rows, top)) if top else None
-    inputs = HeadInputs(stage.params, carry, draws, sampling)  # type: ignore[arg-type]
-    return Signature(
-        functools.partial(_head, stage), inputs, HeadOutputs(carry, Choice(_array("int32", rows), top_logits))
-    )
+    draws = Draws(numbers, numbers, _array("uint32", rows, 2), numbers, _array("float32", rows, len(Sampling._fields)))
+    seen = Seen(_array("int32", stage.seen_entries, 2), _array("int32", stage.seen_entries))
+    inputs = HeadInputs(stage.params, carry, draws, seen, _array("bool", stage.architecture.vocabulary))  # type: ignore[arg-type]
+    top_logits = top(stage.top_logits) if stage.top_logits else None
+    choice = Choice(numbers, top_logits, _array("float32", rows), top(MOST_TOP_LOGPROBS))
+    return Signature(functools.partial(_head, stage), inputs, HeadOutputs(carry, choice))
 
 
 def signature(stage: Stage) -> Signature:

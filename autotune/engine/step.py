@@ -18,6 +18,14 @@ class HostTable(NamedTuple):
     used: np.ndarray
 
 
+class Scoring(NamedTuple):
+    """A token whose log-probability after a row of the step is wanted."""
+
+    row: int
+    token: int
+    sequence: Sequence
+
+
 class _Table:
     def __init__(self, shapes: Shapes, rung: Rung, pool: PoolShape) -> None:
         self._shape, self._page_tokens = shapes.table(rung, pool), shapes.kernels.page_tokens
@@ -107,6 +115,7 @@ class Step:
         self.sequences: list[Sequence] = []
         self.drawing: dict[int, Sequence] = {}
         """By row: the sequences whose last token is in this step."""
+        self.scoring: list[Scoring] = []
         self.used = 0
         self._awaiting: dict[int, Sequence] = {}
         kind = _DecodingTable if rung.decoding else _PrefillTable
@@ -132,7 +141,12 @@ class Step:
             self.positions[first:end] = range(start, start + count)
         if sequence.long:
             self.long[first:end] = True
-        if start + count >= len(sequence.tokens):
+        if (targets := sequence.task.targets) is not None:
+            reached = int(np.searchsorted(targets[:, 0], start + count))
+            wanted = targets[sequence.scored : reached].tolist()
+            self.scoring += [Scoring(first + position - start, token, sequence) for position, token in wanted]
+            sequence.scored = reached
+        elif start + count >= len(sequence.tokens):
             self.drawing[end - 1] = sequence
         self.sequences.append(sequence)
         self.used = end
@@ -140,8 +154,10 @@ class Step:
 
     def feed(self, previous: "Step", drawn: Any) -> None:
         """Fill in the tokens that the step before was still drawing when this one was made."""
-        token_of = dict(zip(previous.drawing.values(), drawn.tolist(), strict=True))
+        token_of = dict(zip(previous.drawing.values(), drawn.tolist(), strict=False))
         self.tokens[list(self._awaiting)] = [token_of[sequence] for sequence in self._awaiting.values()]
+        for sequence in self._awaiting.values():
+            sequence.note_drawn(token_of[sequence], sequence.computed)
 
     def tables(self) -> list[HostTable]:
         """One for each pool."""

@@ -1,12 +1,35 @@
 """A request as the engine sees it: tokens in, tokens out."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 # In place of a token, where the logits are not finite. It ends the sequence.
 NOT_FINITE = -1
+# In place of a token to score, where one is to be drawn.
+NO_TARGET = -1
+MOST_TOP_LOGPROBS = 20
+
+
+class Sampling(NamedTuple):
+    """One request's, or in a step an array of each. They are arguments, so that no value compiles anything."""
+
+    temperature: Any = 0.0
+    top_k: Any = 0
+    top_p: Any = 1.0
+    min_p: Any = 0.0
+    repetition_penalty: Any = 1.0
+    presence_penalty: Any = 0.0
+    frequency_penalty: Any = 0.0
+    top_logprobs: Any = 0
+
+    @property
+    def penalizes(self) -> bool:
+        return (self.repetition_penalty, self.presence_penalty, self.frequency_penalty) != (1, 0, 0)
+
+
+GREEDY = Sampling()
 
 
 @dataclass(slots=True, eq=False)
@@ -18,7 +41,13 @@ class Task:
     """The most tokens to generate."""
     key: np.ndarray
     """With a position, it decides the random draw there."""
+    sampling: Sampling = GREEDY
+    targets: np.ndarray | None = None
+    """Rows of a position and a token, by position. It then generates nothing, and scores each token after its place."""
     tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    """For each of `tokens`, or of `targets`."""
+    top_logprobs: list[list[tuple[int, float]]] = field(default_factory=list)
     top_ids: list[np.ndarray] = field(default_factory=list)
     top_logits: list[np.ndarray] = field(default_factory=list)
     """For each of `tokens`, where top logits are asked for."""

@@ -8,18 +8,18 @@ import numpy as np
 from autotune.engine.paging import PagedCache, Sequence
 from autotune.engine.shapes import Rung, Shapes
 from autotune.engine.step import Step
-from autotune.engine.task import Task
+from autotune.engine.task import GREEDY, Sampling, Task
 
 if TYPE_CHECKING:
     from autotune.engine.engine import Engine
 
 
-def trial_step(shapes: Shapes, rung: Rung, length: int) -> Step:
+def trial_step(shapes: Shapes, rung: Rung, length: int, sampling: Sampling = GREEDY) -> Step:
     """As full as the batch allows, of sequences of this length. Their tokens vary, so that all experts are used."""
     step, cache, random = Step(shapes, rung), PagedCache(shapes), np.random.default_rng(0)
     while step.room and len(step.sequences) < shapes.batch:
         prompt = random.integers(shapes.spec.architecture.vocabulary, size=length, dtype=np.int32)
-        sequence = Sequence(Task(0, None, prompt, 1, np.zeros(2, np.uint32)), shapes)
+        sequence = Sequence(Task(0, None, prompt, 1, np.zeros(2, np.uint32), sampling), shapes)
         count = 1 if rung.decoding else min(length, step.room)
         sequence.computed = length - count
         cache.trim(sequence)

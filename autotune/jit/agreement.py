@@ -6,8 +6,8 @@ They share out a GPU's autotuning inside the compile, so one that compiled alone
 from collections import Counter
 from collections.abc import Sequence
 
+from autotune.devices.hosts import coordination_client
 from autotune.errors import first_line, warn
-from autotune.jit.internals import coordination_client
 
 COMPILE_TOGETHER = {"gpu"}
 PATIENCE = 60.0

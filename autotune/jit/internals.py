@@ -121,13 +121,6 @@ class Compile:
         return loaded
 
 
-def coordination_client() -> Any:
-    """That of `jax.distributed`, with its key-value store and barriers. None outside such a job."""
-    from jax._src import distributed
-
-    return distributed.global_state.client
-
-
 def _keep_loaded_executables_serializable() -> None:
     """A program that stores its executables itself must not get one with no code in it."""
     from jax.experimental.serialize_executable import _JaxPjrtPickler

@@ -1,11 +1,13 @@
 """Arrays on a mesh of devices, where their specs say."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from autotune.devices.local import own_devices
 from autotune.model.decoder import Weights
 from autotune.model.kernels.linear import AXIS
 from autotune.model.params import ArraySpec, Param, Params
@@ -24,15 +26,35 @@ def sharding_of(array: ArraySpec, mesh: Mesh) -> NamedSharding:
     return NamedSharding(mesh, PartitionSpec(*[None] * array.split_axis, AXIS))
 
 
+def replicate(tree: Any, everywhere: Any, may_alias: bool | None = None) -> Any:
+    """Across hosts, `jax.device_put` would first gather each array from all of them, to check that it is the same."""
+    if everywhere.is_fully_addressable:
+        return jax.device_put(tree, everywhere, may_alias=may_alias)
+
+    def place(array: np.ndarray) -> jax.Array:
+        copies = [jax.device_put(array, device, may_alias=may_alias) for device in everywhere.addressable_devices]
+        return jax.make_array_from_single_device_arrays(array.shape, everywhere, copies)
+
+    return jax.tree.map(place, tree)
+
+
+def copy_weights(weights: Weights, devices: Sequence[jax.Device]) -> Weights:
+    """For another replica in this process."""
+    mesh = make_mesh(devices)
+    copies = jax.tree.map(lambda array: jax.device_put(array, NamedSharding(mesh, array.sharding.spec)), weights)
+    return jax.block_until_ready(copies)
+
+
 def place_weights(
     spec: ModelSpec, devices: Sequence[jax.Device], make: Callable[[int | None, Param, int], np.ndarray]
 ) -> Weights:
     """`make` gives one device's share of a layer's parameter, which is sent there before the next is made."""
     mesh = make_mesh(devices)
+    own = [(number, device) for number, device in enumerate(devices) if device in own_devices([device])]
 
     def place_one(layer: int | None, param: Param) -> jax.Array:
         shares: list[jax.Array] = []
-        for number, device in enumerate(devices):
+        for number, device in own:
             share = shares[0] if shares and param.split_axis is None else make(layer, param, number)
             shares.append(jax.device_put(share, device).block_until_ready())
         return jax.make_array_from_single_device_arrays(param.shape, sharding_of(param, mesh), shares)

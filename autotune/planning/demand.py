@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 
 from autotune.batch.datasets import Dataset
-from autotune.batch.sampling import choose_sampling
+from autotune.batch.prompts import Prompter
+from autotune.batch.requests import Reading
+from autotune.batch.sampling import SamplingChooser
 from autotune.batch.tasks import TaskMaker
 from autotune.errors import AutotuneError, warn
 from autotune.workloads.job import Job
@@ -24,20 +26,23 @@ class Demand:
 def read_demand(job: Job, path: str, column: str | None) -> Demand:
     """Tokenized as `run` would. An answer is taken to use its whole limit."""
     tokenizer = job.checkpoint.tokenizer()
-    maker = TaskMaker(job, tokenizer, choose_sampling(job.checkpoint, tokenizer.end_token, {"temperature": 0}))
-    count = prompts = answers = longest = 0
+    prompter = Prompter(tokenizer, job.spec.architecture.vocabulary, {})
+    sampling = SamplingChooser(job.checkpoint, tokenizer.end_token, {})
+    count = failed = prompts = answers = longest = longest_answer = 0
     first_error = None
-    with Dataset(path, column) as dataset:
+    with Dataset(path, Reading(column)) as dataset:
+        maker = TaskMaker(job, tokenizer, prompter, sampling, job.max_output_length, scoring=False)
         for index, request in enumerate(dataset):
             try:
-                task = maker.task(index, request)
+                tasks = maker.work(index, request).tasks
             except AutotuneError as error:
-                first_error = first_error or f"{request.where}: {error}"
+                failed, first_error = failed + 1, first_error or f"{request.where}: {error}"
                 continue
-            count, prompts, answers = count + 1, prompts + len(task.prompt), answers + task.limit
-            longest = max(longest, len(task.prompt))
+            for task in tasks:
+                count, prompts, answers = count + 1, prompts + len(task.prompt), answers + task.limit
+                longest, longest_answer = max(longest, len(task.prompt)), max(longest_answer, task.limit)
     if not count:
         raise AutotuneError(f"No request of {dataset.name} can be served; {first_error}")
     if first_error:
-        warn(f"{dataset.count - count:,} requests cannot be served and are left out; the first is {first_error}")
-    return Demand(count, prompts / count, answers / count, longest, job.max_output_length)
+        warn(f"{failed:,} requests cannot be served and are left out; the first is {first_error}")
+    return Demand(count, prompts / count, answers / count, longest, max(job.max_output_length, longest_answer))

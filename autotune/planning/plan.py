@@ -50,7 +50,7 @@ class Choices:
 
 
 def _demand(checkpoint: Checkpoint, prompts: str | None, column: str | None, options: Mapping[str, Any]) -> Demand:
-    job = make_job(checkpoint, measures_input=bool(prompts) and "max_input_length" not in options, **options)
+    job = make_job(checkpoint, measures=bool(prompts), **options)
     if prompts is None:
         return Demand(DEFAULT_REQUESTS, *[job.max_input_length, job.max_output_length] * 2)
     return read_demand(job, prompts, column)

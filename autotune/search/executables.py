@@ -4,7 +4,7 @@ import logging
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from autotune.devices.local import local_devices
+from autotune.devices.local import devices_of
 from autotune.devices.target import Target
 from autotune.errors import first_line
 from autotune.store.entry import Entry
@@ -34,7 +34,7 @@ def from_entry(entry: Entry, target: Target) -> "jax.stages.Compiled | None":
     # Programs are flat, so two counts stand for the trees.
     inputs = jax.tree.structure(((0,) * entry.data["inputs"], {}))
     outputs = jax.tree.structure((0,) * entry.data["outputs"])
-    by_id = {device.id: device for device in local_devices(target.platform, target.count)}
+    by_id = {device.id: device for device in devices_of(target)}
     try:
         devices = [by_id[number] for number in entry.data["device_ids"]]
         return serialize_executable.deserialize_and_load(entry.payload, inputs, outputs, devices[0].client, devices)

@@ -9,7 +9,7 @@ from autotune.workloads.job import Job
 def _device_counts(job: Job) -> list[int]:
     counts = job.spec.shard_counts()
     if not job.hardware.is_local:
-        return counts
+        return [count for count in counts if not count % (job.hardware.hosts or 1)] or counts
     devices = local_devices(job.hardware.local_platform, wish=counts[-1])
     if devices[0].platform == "cpu" and job.hardware.memory is None:
         return [1]  # CPU devices share one memory.

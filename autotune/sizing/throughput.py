@@ -80,10 +80,7 @@ def fastest(
         return job.loaded._weights if job.loaded else random_weights(job.spec, devices_of(session.target))
 
     def timed(size: int) -> float:
-        from autotune.engine.sampler import make_sampling
-
-        greedy = make_sampling(job.spec.architecture.vocabulary)
-        return _tokens_per_second(workload.engine(session, size, weights(), greedy), job)
+        return _tokens_per_second(workload.engine(session, size, weights()), job)
 
     if not session.target.is_local:
         return _predicted_fastest(session, workload, largest, step)

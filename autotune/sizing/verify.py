@@ -42,7 +42,7 @@ class Verification:
 
 def _model_run(sized: Estimate | Measurement) -> tuple[Callable[[], dict[str, int]], int]:
     from autotune.devices.local import devices_of
-    from autotune.engine.sampler import make_sampling
+    from autotune.engine.task import Sampling
     from autotune.engine.trial import trial_step
     from autotune.model.placement import random_weights
 
@@ -54,12 +54,12 @@ def _model_run(sized: Estimate | Measurement) -> tuple[Callable[[], dict[str, in
 
     def run() -> None:
         # The plans are static, so with every page in use, one step at each rung needs all that a whole job would.
-        sampling = make_sampling(job.spec.architecture.vocabulary, temperature=1.0, top_k=8, top_p=0.9)
+        sampling = Sampling(temperature=1.0, top_k=8, top_p=0.9, repetition_penalty=1.1, top_logprobs=1)
         weights = loaded or random_weights(job.spec, devices_of(target))
-        engine = workload.engine(session, sized.batch_size, weights, sampling)
+        engine = workload.engine(session, sized.batch_size, weights)
         engine.touch_pages()
         for rung in (engine.shapes.prefill, *engine.shapes.decoding):
-            engine.run(trial_step(engine.shapes, rung, job.max_input_length))
+            engine.run(trial_step(engine.shapes, rung, job.max_input_length, sampling))
 
     return lambda: observe(target, run, sized.breakdown["weights"] if loaded else 0), session.compiles
 

@@ -14,10 +14,11 @@ import numpy as np
 
 from autotune.batch.datasets import Dataset
 from autotune.batch.files import describe_job, uninterrupted
+from autotune.batch.messages import read_content
 from autotune.batch.output import describe_difference, lock_output
-from autotune.batch.requests import Request, read_content
+from autotune.batch.prompts import PromptTooLongError
+from autotune.batch.requests import Request
 from autotune.batch.runner import Runner
-from autotune.batch.tasks import PromptTooLongError
 from autotune.engine.task import Task
 from autotune.errors import AutotuneError, warn
 from autotune.speculator.traces import MANIFEST, Trace, Traces
@@ -26,6 +27,13 @@ _PART_TOKENS, _PART_SECONDS = 2**18, 10.0
 
 Prefix = tuple[int, int, int, Task | str]
 """Its number, its conversation, how many messages it holds, and its task or the reason that it is skipped."""
+
+
+def _only_task(runner: Runner, number: int, prefix: Request) -> Task:
+    task, *_ = runner.tasks.work(number, prefix).tasks
+    if task.settings.n > 1 or task.settings.choices:
+        raise AutotuneError("A trace is one sample, so n and choices do not apply; pass --ignore with the field.")
+    return task
 
 
 def _prefixes(runner: Runner, dataset: Dataset, start: int) -> Iterator[Prefix]:
@@ -38,12 +46,12 @@ def _prefixes(runner: Runner, dataset: Dataset, start: int) -> Iterator[Prefix]:
                 cuts = [slice(end) for end, message in enumerate(content, 1) if message["role"] == "user"]
         too_long = False
         for cut, number in zip(cuts, numbers, strict=False):
-            if number < start and not runner.sampling.temperature:
+            if number < start and not runner.tasks.is_drawn(request):
                 continue
             prefix: Request = replace(request, content=content[cut]) if isinstance(cut, slice) else request
             outcome: Task | str = "skipped_too_long"
             try:
-                outcome = outcome if too_long else runner.tasks.task(number, prefix)
+                outcome = outcome if too_long else _only_task(runner, number, prefix)
             except PromptTooLongError:
                 too_long = True  # So are the longer ones after it.
             except AutotuneError as error:
@@ -143,7 +151,7 @@ def collect(
                 if task.failed:
                     counts["skipped_invalid"] += 1
                     if not failed:
-                        warn(f"Conversation {conversation} is skipped, as any like it are. {runner.tasks.failure}")
+                        warn(f"Conversation {conversation} is skipped, as any like it are. {runner.completer.failure}")
                     failed = True
                     continue
                 kept = slice(None if goal is None else goal - tokens)
@@ -161,7 +169,7 @@ def collect(
                 save()
                 saved_at = time.monotonic()
     if not tokens and failed:
-        raise AutotuneError(f"No trace was kept. {runner.tasks.failure}")
+        raise AutotuneError(f"No trace was kept. {runner.completer.failure}")
     if not tokens:
         raise AutotuneError(f"{dataset.name} has no usable prefix that ends in a user message; see --max-input-length.")
     if goal is not None and tokens < goal:

@@ -28,7 +28,6 @@ if TYPE_CHECKING:
     import jax
 
     from autotune.engine.engine import Engine
-    from autotune.engine.sampler import Sampling
     from autotune.model.decoder import Weights
 
 _SMALL_POOL = 16
@@ -91,6 +90,7 @@ class Generation:
             return memories[stage].arguments - stage.argument_bytes - passed_on
 
         inputs = beside_resident(stages.embed) + beside_resident(stages.head)
+        inputs += 2 * stages.head.seen_bytes  # Beside the empty ones: those of this call, and of the next.
         inputs += selection.device_bytes(1) if (selection := self.shapes(size).selection) else 0
         # The next step's tables arrive while one runs.
         inputs += 2 * max(sum(map(beside_resident, blocks)) for blocks in stages.blocks.values())
@@ -129,6 +129,7 @@ class Generation:
             "kv_dtype": job.kv_format or storage.dtype,
             "parameter_count": job.spec.parameter_count,
             "notes": job.notes,
+            "hosts": job.hardware.host_count(storage.shards),
             "_job": job,
             "_target": self._target,
         }
@@ -204,7 +205,7 @@ class Generation:
             untouched.register()
         return dict(zip(self.programs(size), session.prober.executables(self.programs(size)), strict=True))
 
-    def engine(self, session: Session, size: int, weights: "Weights", sampling: "Sampling") -> "Engine":
+    def engine(self, session: Session, size: int, weights: "Weights", banned: Sequence[int] = ()) -> "Engine":
         from autotune.engine.engine import Engine
 
-        return Engine(self.shapes(size), self.stages(size), self.load(session, size), weights, sampling)
+        return Engine(self.shapes(size), self.stages(size), self.load(session, size), weights, banned)

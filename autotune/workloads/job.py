@@ -37,6 +37,9 @@ class Job:
     choose_tp: bool
     cache: bool
     loaded: Model | None
+    measures_input: bool = False
+    measures_output: bool = False
+    """Whether these lengths were left to the requests."""
 
     @property
     def context(self) -> int:
@@ -59,6 +62,8 @@ class Job:
             )
         if not self.hardware.is_local:
             notes += self._lacking(*self.hardware.described())
+            if (hosts := self.hardware.host_count(self.spec.storage.shards)) > 1:
+                notes.append(f"--tp spans {hosts} hosts; the predicted speed leaves out the network between them.")
         return tuple(notes)
 
     def _lacking(self, name: str, device: Gpu | Tpu) -> Iterator[str]:
@@ -127,12 +132,16 @@ def _kv_format(checkpoint: Checkpoint, spec: ModelSpec, given: object) -> str | 
 
 
 def make_job(
-    model: ModelLike | Checkpoint, *, to_run: bool = False, measures_input: bool = False, **options: Unpack[Options]
+    model: ModelLike | Checkpoint, *, to_run: bool = False, measures: bool = False, **options: Unpack[Options]
 ) -> Job:
-    """With `measures_input`, prompts may be as long as the model allows, until the caller has seen them."""
+    """With `measures`, the lengths that are not given are left to the requests.
+
+    Prompts may then be as long as the model allows, until the caller has seen them.
+    """
+    measures_input = measures and options.get("max_input_length") is None
     for name in options.keys() - Options.__annotations__.keys():
         raise TypeError(f"There is no option {name!r}; {suggest(name, Options.__annotations__)}")
-    hardware = Hardware(options.get("device"), options.get("memory"), options.get("headroom"))
+    hardware = Hardware(options.get("device"), options.get("memory"), options.get("headroom"), options.get("hosts"))
     if to_run:
         hardware.require_local("Models run")
     loaded = model if isinstance(model, Model) else None
@@ -153,4 +162,6 @@ def make_job(
         choose_tp=options.get("tp") == "auto" and not (loaded and hardware.is_local),
         cache=options.get("cache", True),
         loaded=loaded,
+        measures_input=measures_input,
+        measures_output=measures and options.get("max_output_length") is None,
     )

@@ -32,6 +32,9 @@ class Options(TypedDict, total=False):
         int | Literal["auto"] | None,
         Flag("shards", "Split the model over N devices, or the fewest that fit.", "N|auto"),
     ]
+    hosts: Annotated[
+        int | None, Flag("count", "Spread the --tp of a named GPU over N hosts.  [default: 8 cards to a host]", "N")
+    ]
     weights: Annotated[
         str | None,
         Flag("text", "Quantize the layers' matrices while loading.  [default: as stored]", "fp8|int8|int4"),

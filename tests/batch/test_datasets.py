@@ -1,28 +1,33 @@
+import csv
+import gzip
+import io
 import json
+import random
 
 import pyarrow
 import pyarrow.parquet
 import pytest
 
 from autotune import AutotuneError
-from autotune.batch import datasets
+from autotune.batch import text
 from autotune.batch.datasets import Dataset
-from autotune.batch.requests import read_content
+from autotune.batch.messages import read_content
+from autotune.batch.requests import Reading
 
 CHAT = [{"role": "user", "content": "é\u2028?"}, {"role": "assistant", "content": "b"}]
 SHARE_GPT = [{"from": "Human", "value": "é\u2028?"}, {"from": "gpt", "value": "b"}]
 LINES = json.dumps({"prompt": "a"}) + "\n" + json.dumps({"messages": CHAT}, ensure_ascii=False) + "\n"
 
 
-def read(path, data=None, column=None):
+def read(path, data=None, **reading):
     if data is not None:
         path.write_bytes(data if isinstance(data, bytes) else data.encode())
-    with Dataset(str(path), column) as dataset:
+    with Dataset(str(path), Reading(**reading)) as dataset:
         return [read_content(request) for request in dataset]
 
 
 @pytest.mark.parametrize(
-    ("name", "text"),
+    ("name", "data"),
     [
         ("a.jsonl", LINES),
         ("a.JSONL", "\ufeff\r\n" + LINES.replace("\n", "\r\n  \r\n")),
@@ -31,10 +36,72 @@ def read(path, data=None, column=None):
         ("a.jsonl", '"a"\n' + json.dumps({"conversations": SHARE_GPT, "prompt": None})),
         ("a.json", "\ufeff" + json.dumps([{"prompt": "a"}, {"conversation": CHAT}], indent=2)),
         ("a", json.dumps(["a", {"conversation": CHAT}])),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)),
+        ("a.jsonl", '{"prompt": "a", "score": NaN, "id": 12345678901234567890}\n' + json.dumps(CHAT)),
+        ("a.json", json.dumps([{"prompt": "a"}], indent=2) + json.dumps({"messages": CHAT}, indent=2)),
+        ("a.csv", f'prompt,messages\na,\n,"{CHAT}"\n'),
     ],
+    ids=lambda value: str(value)[:20],
 )
-def test_files_as_people_save_them(name, text, tmp_path):
-    assert read(tmp_path / name, text) == ["a", CHAT]
+def test_files_as_people_save_them(name, data, tmp_path):
+    assert read(tmp_path / name, data) == ["a", CHAT]
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_table_that_a_spreadsheet_saves_gives_its_cells(seed, tmp_path):
+    rng, saved = random.Random(seed), io.StringIO()
+    texts = ["x" + "".join(rng.choices('ab é,;\t|"\n{}', k=rng.randrange(12))) for _ in range(5)]
+    others = rng.randrange(3)
+    rows = [
+        [*["Id", "label"][:others], rng.choice(["Prompt", " prompt "])],
+        *([*"12"[:others], each] for each in texts),
+    ]
+    rows.insert(rng.randrange(1, 6), [""] * (others + 1))
+    separator = rng.choice(",;\t|")
+    above = rng.choice(["", "Reviews, 2026\n\n", f"sep={separator}\n"])
+    quoting, ending = rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]), rng.choice(["\n", "\r\n"])
+    csv.writer(saved, delimiter=separator, quoting=quoting, lineterminator=ending).writerows(rows)
+    data = (rng.choice(["", "\ufeff"]) + above + saved.getvalue()).encode()
+    name, data = rng.choice([("a.csv", data), ("a.TSV", data), ("a.csv.gz", gzip.compress(data))])
+    assert read(tmp_path / name, data) == texts
+
+
+@pytest.mark.parametrize("seed", range(10))
+def test_json_values_come_whole_wherever_a_piece_ends(seed, tmp_path, monkeypatch):
+    rng = random.Random(seed)
+    monkeypatch.setattr("autotune.batch.json_values._PIECE", rng.randrange(1, 40))
+    rows = [
+        {"n": -1.5e-7, "prompt": "".join(rng.choices('a"\\é😀\n ', k=rng.randrange(50))), "x": None} for _ in range(20)
+    ]
+    values = [rows[:7], *rows[7:12], [], rows[12:]]
+    data = "".join(json.dumps(each, indent=rng.choice([None, 1])) + rng.choice(["", "\n", " "]) for each in values)
+    assert read(tmp_path / "a.json", data) == [row["prompt"] for row in rows]
+
+
+def test_a_template_takes_fields_as_text_and_a_missing_one_is_named(tmp_path):
+    rows = '{"Text": "{id} {{x}} {0.__class__}", "star count": 5}\n{"text": null, "star count": NaN}\n'
+    filled = read(tmp_path / "a.jsonl", rows, template="{{{text}}}: {star count}")
+    assert filled == ["{{id} {{x}} {0.__class__}}: 5", "{}: "]
+    assert read(tmp_path / "a.txt", "a, b\nc\n", template="<{text}>") == ["<a, b>", "<c>"]
+    assert read(tmp_path / "b.txt", "text\tn\na, b\t1\n", template="<{text}>") == ["<a, b>"]
+    with pytest.raises(
+        AutotuneError, match="line 1: --template needs the field 'body', and there is only Text, star count"
+    ):
+        read(tmp_path / "a.jsonl", template="{body}")
+    with pytest.raises(AutotuneError, match="has 'lable' for --keep; its fields are Text, star count"):
+        read(tmp_path / "a.jsonl", column="text", keep=["lable"])
+
+
+def test_alpaca_gives_a_turn_of_its_instruction_and_input_after_its_history(tmp_path):
+    rows = [
+        {"instruction": "a", "input": "b", "output": "c"},
+        {"instruction": "a", "input": "", "history": [["q", "r"]]},
+    ]
+    first, second = read(tmp_path / "a.json", json.dumps(rows))
+    assert (first, [tuple(turn.values()) for turn in second]) == (
+        "a\n\nb",
+        [("user", "q"), ("assistant", "r"), ("user", "a")],
+    )
 
 
 def test_plain_text_is_a_prompt_on_each_line(tmp_path):
@@ -58,7 +125,6 @@ def test_parquet_and_a_column_of_another_name(tmp_path):
     [
         ("a.jsonl", LINES + '\n{"prompt": "a\n', "a.jsonl, line 4: it is not valid JSON"),
         ("a.jsonl", LINES + "5\n", "line 3: it is not an object"),
-        ("a.jsonl", LINES + '{"id": NaN}', "line 3: it is not valid JSON"),
         ("a.jsonl", LINES + '{"a":' * 10**5, "line 3: it is not valid JSON"),
         ("a.jsonl", '{"prompt": "a", "messages": []}', "line 1: there are both prompt and messages"),
         ("a.json", '[{"prompt": "a"}, {"prompt":', "item 2: it is not valid JSON"),
@@ -66,7 +132,14 @@ def test_parquet_and_a_column_of_another_name(tmp_path):
         ("a.txt", "a\n".encode("utf-16"), "line 1: it is not UTF-8"),
         ("a.txt", "\n \n", "holds no requests"),
         ("a.json", "[]", "holds no requests"),
-        ("a.csv", "prompt\na\n", "save it as JSONL"),
+        ("a.xlsx", "PK", "save it as CSV"),
+        ("a.csv", "Reviews\nid;text\n1;a\n", "line 3: there is no prompt .*only id, text; .*--column"),
+        ("a.csv", "id,prompt\n1,a\n2,b, c\n", "line 3: it has 3 cells and the header 2"),
+        ("a.csv", 'id,prompt\n1,"a\n2,b\n', "line 2: a cell that starts with a quote"),
+        ("a.csv", "prompt,Prompt\na,b\n", "2 columns are named prompt"),
+        ("a.csv", "prompt\n", "holds no requests"),
+        ("a.csv", "prompt\né\n".encode("cp1252"), "line 2: it is not UTF-8"),
+        ("a.jsonl.gz", gzip.compress(LINES.encode(), mtime=0)[:-9], "truncated"),
         ("missing.txt", None, "Cannot read"),
     ],
     ids=lambda value: str(value)[:20],
@@ -77,6 +150,8 @@ def test_a_broken_file_is_refused_with_the_place(name, data, said, tmp_path):
 
 
 def test_a_line_past_the_limit_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "MAX_LINE", 100)
+    monkeypatch.setattr(text, "MAX_RECORD", 100)
     with pytest.raises(AutotuneError, match="line 2: it is over"):
         read(tmp_path / "a.txt", "a\n" + "b" * 200)
+    with pytest.raises(AutotuneError, match="line 2: it is over"):
+        read(tmp_path / "a.jsonl", '"a"\n"' + "b" * 200_000)

@@ -71,21 +71,21 @@ def test_an_id_that_is_not_a_number_is_not_written_as_one(tmp_path):
     assert json.loads((tmp_path / "out").read_text(), parse_constant=pytest.fail)["id"] == [None, 1.5]
 
 
-def test_each_field_that_is_not_applied_gets_one_warning():
-    chat = [{"role": "user", "content": "w5"}, {"role": "assistant", "content": "w6", "reasoning_content": "w7"}]
-    harmless = {"n": 1, "tools": [], "stop": None, "seed": float("nan"), "add_generation_prompt": True, "label": "x"}
-    given = [
-        {"prompt": "w5", **harmless},
-        {"prompt": "w5", "Max_Tokens": 2, "temperature": 0},
-        {"prompt": "w5", "max_tokens": 3, "system": "w9"},
-        {"messages": chat, "add_generation_prompt": False},
-        chat,
-    ]
+def test_each_field_that_is_not_applied_makes_an_error_that_names_it():
+    harmless = {"n": 1, "tools": [], "stop": None, "seed": float("nan"), "response_format": {"type": "text"}, "x": 1}
+    bad = {
+        "does not apply response_format, best_of": {"Response_Format": {"type": "json_object"}, "best_of": 2},
+        "max_new_tokens and max_tokens mean the same": {"max_tokens": 2, "max_new_tokens": 3},
+        "temperature must be a number": {"temperature": "hot"},
+        "top_logprobs must be a whole number from 0 to 20": {"top_logprobs": 21},
+        "stop must be a text": {"stop": [1]},
+        "n must be a whole number from 1 to 128": {"n": 10**30},
+        "tools must be a list of objects": {"tools": "hammer"},
+        "images in a message": {"prompt": None, "messages": [{"role": "user", "content": "w5", "images": ["a"]}]},
+    }
+    given = [{"prompt": "w5", **fields} for fields in (harmless, {"image": "ignored.png"}, *bad.values())]
     with pytest.warns(AutotuneWarning) as warned:
-        results = list(autotune.generate(CHECKPOINTS / "base", given, batch_size=1, **CASE))
-    assert [message.partition(", which")[0] for message in own_warnings(warned)] == [
-        "Request 1 sets max_tokens, temperature",
-        "Request 2 sets system",
-        "Request 3 sets add_generation_prompt, reasoning_content in a message",
-    ]
-    assert "error" not in [each.finish_reason for each in results]
+        results = list(autotune.generate(CHECKPOINTS / "base", given, batch_size=1, ignore=["Image"], **CASE))
+    assert ([each.error for each in results[:2]], len(own_warnings(warned))) == ([None, None], len(bad))
+    for said, result in zip(bad, results[2:], strict=True):
+        assert said in result.error

@@ -70,7 +70,11 @@ def test_prompts_are_tokenized_as_transformers_does():
         assert found == case["prompt_token_ids"]
 
 
-@pytest.mark.parametrize("sampling", [{}, {"temperature": 1.0, "top_p": 0.95, "seed": 3}], ids=["greedy", "sampled"])
+@pytest.mark.parametrize(
+    "sampling",
+    [{}, {"temperature": 1.0, "top_p": 0.95, "seed": 3, "repetition_penalty": 1.2, "frequency_penalty": 0.3}],
+    ids=["greedy", "sampled"],
+)
 def test_tokens_depend_on_neither_the_pool_nor_shared_prefixes_nor_the_order(sampling, tmp_path, monkeypatch):
     """The crowded pool is for one sequence, and takes all whose prompts fit."""
     folder, lengths = (
@@ -94,7 +98,7 @@ def test_tokens_depend_on_neither_the_pool_nor_shared_prefixes_nor_the_order(sam
     put_back, real = [], Scheduler._put_back
     monkeypatch.setattr(Scheduler, "_expected_length", lambda _, sequence: len(sequence.tokens))
     monkeypatch.setattr(Scheduler, "_put_back", lambda *args: put_back.append(real(*args)))
-    monkeypatch.setattr("autotune.batch.runner.Scheduler", lambda *args: Scheduler(*args[:-1]))  # With no cap on rows.
+    monkeypatch.setattr("autotune.batch.replica.Scheduler", lambda *args: Scheduler(*args[:-1]))  # With no cap on rows.
     crowded, _ = outputs(given[::-1], Batching(1))
     assert put_back
     assert alone == crowded == roomy
@@ -116,8 +120,8 @@ def test_the_checkpoints_generation_config_gives_the_defaults(tiny, tmp_path):
     (folder / "generation_config.json").write_text(json.dumps(stored))
     spelt_out = {"temperature": 1.5, "top_k": 9, "banned_tokens": [5], "stop_tokens": [6, 7]}
     assert tokens(folder, given) == tokens(tiny, given, **spelt_out) != tokens(tiny, given)
-    (folder / "generation_config.json").write_text('{"temperature": 1.5, "repetition_penalty": 1.1}')
-    with pytest.warns(AutotuneWarning, match="repetition_penalty"):
+    (folder / "generation_config.json").write_text('{"temperature": 1.5, "num_beams": 2}')
+    with pytest.warns(AutotuneWarning, match="num_beams"):
         assert tokens(folder, given) == tokens(tiny, given)
 
 

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file, save_file
 import autotune
 from autotune import AutotuneError
 from autotune.checkpoints import export as exporting
-from autotune.checkpoints.chat import render_chat
+from autotune.checkpoints.chat import ChatOptions, render_chat
 from autotune.checkpoints.lookups import rounded
 from autotune.model.formats import OWN_FORMATS
 from autotune.model.kernels import kernels_for
@@ -175,7 +175,7 @@ def test_a_damaged_checkpoint_is_refused_by_name(damage, said, tiny, tmp_path):
 
 def test_chat_templates_run_in_a_sandbox():
     template = "{{ bos_token }}{% generation %}{{ messages | tojson }}{% endgeneration %}"
-    assert render_chat(template, [{"a": "<é>"}], {"bos_token": "^"}) == '^[{"a": "<é>"}]'
+    assert render_chat(template, [{"a": "<é>"}], {"bos_token": "^"}, ChatOptions()) == '^[{"a": "<é>"}]'
     for refused in ("{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}", "{{ raise_exception('no') }}", "{% if"):
         with pytest.raises(AutotuneError, match="chat template"):
-            render_chat(refused, [], {})
+            render_chat(refused, [], {}, ChatOptions())

@@ -1,7 +1,12 @@
 import jax
 import numpy as np
 
-from autotune.engine.sampler import allowed_scores, make_sampling, sample
+from autotune.engine.sampler import allowed_scores, likeliest, sample
+from autotune.engine.task import Sampling
+
+
+def of_rows(settings):
+    return Sampling(*np.array(list(settings), "float32").T)
 
 
 def kept_by_sorting(logits, temperature, top_k, top_p, min_p):
@@ -17,17 +22,26 @@ def test_filters_keep_what_sorting_would():
         logits = (
             np.array([rng.permutation(100), rng.permutation(100)]) * rng.uniform(0.003, 0.2) + rng.choice([-50, 0, 50])
         ).astype("float32")
-        settings = [rng.choice(each) for each in ([0.5, 1, 2], [0, 1, 7, 500], [1e-6, 0.31, 0.9, 1], [0, 0.1, 1])]
-        scores = np.asarray(filtered(logits, make_sampling(100, *settings)))
-        for row, mine in zip(logits, scores, strict=True):
-            assert set(np.flatnonzero(np.isfinite(mine)).tolist()) == kept_by_sorting(row, *settings)
+        options = [0.5, 1, 2], [0, 1, 7, 500], [1e-6, 0.31, 0.9, 1], [0, 0.1, 1]
+        settings = [[rng.choice(each) for each in options] for _ in logits]
+        scores = np.asarray(filtered(logits, of_rows(Sampling(*each) for each in settings)))
+        for row, mine, own in zip(logits, scores, settings, strict=True):
+            assert set(np.flatnonzero(np.isfinite(mine)).tolist()) == kept_by_sorting(row, *own)
+
+
+def test_the_likeliest_are_those_of_a_stable_sort():
+    logits = np.random.default_rng(0).integers(-5, 5, (4, 30)).astype("float32")
+    values, ids = jax.jit(likeliest)(logits, 20)
+    np.testing.assert_array_equal(ids, np.argsort(-logits, kind="stable")[:, :20])
+    np.testing.assert_array_equal(values, -np.sort(-logits)[:, :20])
 
 
 def test_draws_follow_the_distribution_and_never_a_banned_token():
     probs, count = np.array([0.5, 0.25, 0.15, 0.1]), 20000
     logits = np.tile(np.log(probs, dtype="float32"), (count, 1))
     keys, positions = np.ones((count, 2), "uint32"), np.arange(count, dtype="int32")
-    drawn = jax.jit(sample)(logits, make_sampling(4, 0.5, banned=[0]), keys, positions)
+    every_tenth_greedy = of_rows(Sampling(0.5 * bool(row % 10)) for row in range(count))
+    drawn = np.asarray(jax.jit(sample)(logits, every_tenth_greedy, np.arange(4) == 0, keys, positions)).reshape(-1, 10)
     expected = np.array([0, *probs[1:] ** 2]) / (probs[1:] ** 2).sum()
-    np.testing.assert_allclose(np.bincount(drawn, minlength=4) / count, expected, atol=0.012)
-    assert set(np.asarray(jax.jit(sample)(logits, make_sampling(4, 0, banned=[0]), keys, positions))) == {1}
+    np.testing.assert_allclose(np.bincount(drawn[:, 1:].ravel(), minlength=4) / (0.9 * count), expected, atol=0.012)
+    assert set(drawn[:, 0]) == {1}

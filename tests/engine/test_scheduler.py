@@ -94,7 +94,8 @@ class Device:
                 memory[slot] = value
             reads = (self.slots_of(table, row, position, window) for row, position in enumerate(positions))
             values = [hash(tuple(memory[slot] for slot in slots)) for slots in reads]
-        return SimpleNamespace(step=step, choice=Choice(np.array([values[row] % 23 for row in step.drawing]), None))
+        tokens = np.array([values[row] % 23 for row in step.drawing])
+        return SimpleNamespace(step=step, choice=Choice(tokens, None, tokens, None))
 
 
 def run(shapes, tasks, most_running=None, optimistic=False, stops=lambda task: task.tokens[-1] == STOP):
@@ -174,7 +175,7 @@ def test_short_sequences_outnumber_the_batch_touch_few_pages_and_end_on_a_narrow
 
 def test_a_long_answer_is_not_starved_by_requests_that_end_at_once():
     def ones(step, _):
-        return SimpleNamespace(step=step, choice=Choice(np.ones(len(step.drawing), int), None))
+        return SimpleNamespace(step=step, choice=Choice(*[np.ones(len(step.drawing), int), None] * 2))
 
     tasks = [make_task(index, [index + 1], 1 + 4 * (index == 0)) for index in range(2000)]
     shapes = make_shapes(8, 64)

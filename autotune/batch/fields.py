@@ -1,0 +1,91 @@
+"""The fields of a row that change its answer: those that are applied, under all their names, and those that are not."""
+
+import ast
+import contextlib
+import json
+import re
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+LENGTHS = ("max_output_length", "max_tokens", "max_completion_tokens", "max_new_tokens", "max_output_tokens")
+SAMPLING = (
+    *("temperature", "top_p", "top_k", "min_p", "seed", "stop", "stop_tokens", "n", "logprobs", "top_logprobs"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "do_sample", "choices", "skip_special_tokens"),
+)
+CHAT = (
+    *("system", "tools", "documents", "chat_template_kwargs", "enable_thinking", "reasoning_effort"),
+    *("add_generation_prompt", "continue_final_message"),
+)
+# The names that OpenAI's API, vLLM and transformers have for them.
+APPLIED = {
+    **{name: name for name in (*SAMPLING, *CHAT)},
+    **dict.fromkeys(LENGTHS, "max_output_length"),
+    **dict.fromkeys(("stop_strings", "stop_sequences"), "stop"),
+    "stop_token_ids": "stop_tokens",
+    "num_return_sequences": "n",
+    "system_prompt": "system",
+}
+# With the values at which they change nothing.
+NOT_APPLIED: dict[str, Any] = {
+    **dict.fromkeys(("max_length", "logit_bias", "banned_tokens", "bad_words", "allowed_token_ids", "suffix")),
+    **dict.fromkeys(("sampling_params", "generation_config", "extra_body", "functions", "function_call")),
+    **dict.fromkeys(("chat_template", "structured_outputs", "guided_json", "guided_regex", "guided_choice")),
+    **dict.fromkeys(("guided_grammar", "image", "images", "audio", "video", "truncate_prompt_tokens")),
+    **dict.fromkeys(("best_of", "num_beams", "typical_p"), 1),
+    **dict.fromkeys(("min_tokens", "min_new_tokens", "no_repeat_ngram_size"), 0),
+    **dict.fromkeys(("echo", "ignore_eos", "use_beam_search"), False),
+    "prompt_logprobs": None,
+    "tool_choice": "auto",
+    "parallel_tool_calls": True,
+    "response_format": {"type": "text"},
+}
+NOT_APPLIED_IN_A_MESSAGE = dict.fromkeys(("function_call", "images", "audio", "prefix"), False)
+_TEXT = ("system", "reasoning_effort", "tool_choice")
+_LISTS = ("stop", "choices")
+
+
+def lower_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
+    return {str(key).strip().lower(): value for key, value in record.items()} | dict(record)
+
+
+def is_empty(value: Any) -> bool:
+    """An empty cell is NaN to pandas."""
+    return value is None or (len(value) == 0 if isinstance(value, Sized) else value != value)
+
+
+def structured(text: str) -> Any:
+    """A list or an object that lies in a cell, as JSON or as pandas prints it. Any other text comes back as it is."""
+    for parse in (json.loads, ast.literal_eval) if text.lstrip()[:1] in ("[", "{") else ():
+        with contextlib.suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            return parse(text.strip())
+    return text
+
+
+def _typed(name: str, value: Any, from_a_table: bool) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if not isinstance(value, str) or name in _TEXT or (name == "stop" and not from_a_table):
+        return value
+    if name in _LISTS:
+        return listed if isinstance(listed := structured(value), list) else value
+    word = value.strip().lower()
+    if word in ("true", "false", "", "nan", "null"):
+        return {"true": True, "false": False}.get(word)
+    if re.fullmatch(r"[-+]?\d{1,30}", word):
+        return int(word)
+    with contextlib.suppress(ValueError):
+        # A decimal comma, but not where 1,000 may be a thousand.
+        return float(word if re.fullmatch(r"[1-9]\d*[,]\d{3}", word) else word.replace(",", "."))
+    return structured(value)
+
+
+def applied(fields: Mapping[str, Any], from_a_table: bool) -> Iterator[tuple[str, str, Any]]:
+    """Each field as it is spelt, the setting that it stands for, and its value."""
+    for name in APPLIED.keys() & fields.keys():
+        if not is_empty(value := _typed(APPLIED[name], fields[name], from_a_table)):
+            whole = isinstance(value, float) and value.is_integer()  # As pandas writes a column with gaps.
+            yield name, APPLIED[name], int(value) if whole else value
+
+
+def unapplied(fields: Mapping[str, Any], neutral: Mapping[str, Any] = NOT_APPLIED) -> list[str]:
+    values = ((name, _typed(name, value, False)) for name, value in fields.items() if name in neutral)
+    return [name for name, value in values if not is_empty(value) and value != neutral[name]]

@@ -1,0 +1,151 @@
+"""A request's prompt as tokens, with its chat rendered as transformers would."""
+
+import contextlib
+from collections.abc import Iterable, Mapping
+from typing import Any, Literal, TypedDict
+
+from autotune.batch.messages import read_content
+from autotune.batch.requests import USER_TURN, Request
+from autotune.checkpoints.chat import ChatOptions, unread_by
+from autotune.checkpoints.tokenizer import Tokenizer
+from autotune.errors import AutotuneError, suggest, warn
+
+# No tokenizer packs more characters than this into a token, on average, so longer text need not be tokenized.
+_MOST_CHARACTERS_PER_TOKEN = 1024
+_VARIABLES = ("enable_thinking", "reasoning_effort")
+_ARGUMENTS = ("tools", "documents", "add_generation_prompt", "continue_final_message")
+LAST_ASSISTANT = ("keep", "continue", "replace")
+
+
+class PromptTooLongError(AutotuneError):
+    pass
+
+
+class PromptOptions(TypedDict, total=False):
+    system: str | None
+    chat_template_kwargs: Mapping[str, Any] | None
+    last_assistant: Literal["keep", "continue", "replace"] | None
+
+
+def flag(name: str, value: Any) -> bool:
+    if value not in (True, False):
+        raise AutotuneError(f"{name} must be true or false, not {value!r:.40}.")
+    return bool(value)
+
+
+def _objects(name: str, value: Any) -> list[Mapping[str, Any]] | None:
+    if value is not None and not (isinstance(value, list | tuple) and all(isinstance(x, Mapping) for x in value)):
+        raise AutotuneError(f"{name} must be a list of objects, not {value!r:.40}; mend it, or pass --ignore {name}.")
+    return list(value) if value else None
+
+
+def _variables(name: str, value: Any) -> dict[str, Any]:
+    if not isinstance(value, Mapping):
+        raise AutotuneError(f'{name} must be an object, such as {{"enable_thinking": false}}, not {value!r:.40}.')
+    for reserved in value.keys() & {"messages", "chat_template"}:
+        raise AutotuneError(f"autotune does not apply {reserved} in {name}; take that out.")
+    return dict(value)
+
+
+class Prompter:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, options: PromptOptions, scoring: bool = False) -> None:
+        """With `scoring`, a conversation is a text as it stands, which no answer follows."""
+        self._tokenizer, self._vocabulary, self._scoring = tokenizer, vocabulary, scoring
+        self._system, self._last = options.get("system"), options.get("last_assistant")
+        self._variables = _variables("--chat-template-kwargs", options.get("chat_template_kwargs") or {})
+        if self._last not in (None, *LAST_ASSISTANT):
+            raise AutotuneError(
+                f"--last-assistant {self._last} is not known; {suggest(str(self._last), LAST_ASSISTANT)}"
+            )
+        if self._system or self._variables:
+            tokenizer.template_for(ChatOptions())
+        self._warned_of: set[str] = set()
+
+    def describe(self) -> dict[str, Any]:
+        return {"--system": self._system, "--chat-template-kwargs": self._variables, "--last-assistant": self._last}
+
+    def warn_once(self, topic: str, request: Request, text: str) -> None:
+        if topic not in self._warned_of:
+            self._warned_of.add(topic)
+            warn(f"{(request.where or 'a request').capitalize()} {text}")
+
+    def _arguments(self, request: Request) -> dict[str, Any]:
+        own = request.settings
+        given = self._variables | _variables("chat_template_kwargs", own.get("chat_template_kwargs", {}))
+        return given | {name: own[name] for name in (*_VARIABLES, *_ARGUMENTS) if name in own}
+
+    def _with_system(self, messages: list[dict[str, Any]], request: Request) -> list[dict[str, Any]]:
+        """A row's own system turn comes in place of the job's."""
+        first = messages[0]["content"] if messages[0]["role"] in ("system", "developer") else None
+        system = request.settings.get("system", self._system if first is None else None)
+        if not isinstance(system, str | None):
+            raise AutotuneError(f"system must be text, not {system!r:.40}; mend it, or pass --ignore system.")
+        return [{"role": "system", "content": system}, *messages] if system and system != first else messages
+
+    def _chat(self, messages: list[dict[str, Any]], request: Request) -> list[int]:
+        given = self._arguments(request)
+        continues = flag("continue_final_message", given.get("continue_final_message", False))
+        adds = flag("add_generation_prompt", given.get("add_generation_prompt", not (continues or self._scoring)))
+        if continues and adds:
+            raise AutotuneError("continue_final_message and add_generation_prompt cannot both be true; drop one.")
+        if messages[-1]["role"] == "assistant" and adds and given.keys().isdisjoint(_ARGUMENTS[2:]):
+            continues = self._last == "continue"
+            while self._last == "replace" and len(messages) > 1 and messages[-1]["role"] == "assistant":
+                messages = messages[:-1]
+            if self._last is None:
+                remedy = "--last-assistant replace answers again, and continue goes on with it"
+                self.warn_once(
+                    "assistant", request, f"ends with the assistant's turn, so another follows it; {remedy}."
+                )
+        variables = {name: value for name, value in given.items() if name not in _ARGUMENTS}
+        tools, documents = (_objects(name, given.get(name)) for name in _ARGUMENTS[:2])
+        options, messages = (
+            ChatOptions(tools, documents, variables, adds, continues),
+            self._with_system(messages, request),
+        )
+        for name in unread_by(self._tokenizer.template_for(options), messages, options):
+            self.warn_once(name, request, f"has {name}, which this model's chat template never reads.")
+        return self._tokenizer.encode_chat(messages, options)
+
+    def _encoded(self, request: Request, longest: int) -> list[int]:
+        content: Any = read_content(request)
+        of_a_chat = [name for name in ("system", "tools", "documents") if name in request.settings]
+        if isinstance(content, str):
+            if len(content) > longest * _MOST_CHARACTERS_PER_TOKEN:
+                raise PromptTooLongError(
+                    f"The prompt's {len(content)} characters are far over --max-input-length {longest}."
+                )
+            # A base model has no turns, and a text that is scored needs none.
+            is_turn = request.column == USER_TURN and self._tokenizer.template and not self._scoring
+            if content and (is_turn or of_a_chat or self._system):
+                return self._chat([{"role": "user", "content": content}], request)
+        elif isinstance(content[0], dict):
+            return self._chat(content, request)
+        elif of_a_chat or self._system:
+            raise AutotuneError(
+                f"autotune does not apply {(of_a_chat or ['--system'])[0]} to token ids; give messages."
+            )
+        for name in self._arguments(request).keys() - _ARGUMENTS:
+            self.warn_once(name, request, f"is not a chat, so {name} has no effect on it; give messages or --template.")
+        return self._tokenizer.encode(content) if isinstance(content, str) else content
+
+    def tokens(self, request: Request, longest: int) -> list[int]:
+        if request.problem:
+            raise AutotuneError(request.problem)
+        if not (tokens := self._encoded(request, longest)):
+            raise AutotuneError("The prompt is empty; give it some text.")
+        if len(tokens) > longest:
+            raise PromptTooLongError(
+                f"The prompt is too long: {len(tokens)} tokens; raise --max-input-length from {longest}."
+            )
+        if max(tokens) >= self._vocabulary:
+            raise AutotuneError(f"Token id {max(tokens)} is outside the model's vocabulary of {self._vocabulary}.")
+        return tokens
+
+    def longest(self, requests: Iterable[Request], most: int) -> int:
+        """In tokens, among those that can be served. The others get their errors when their turn comes."""
+        longest = 0
+        for request in requests:
+            with contextlib.suppress(AutotuneError):
+                longest = max(longest, len(self.tokens(request, most)))
+        return longest

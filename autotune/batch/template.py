@@ -1,0 +1,42 @@
+"""`--template`: text with a row's fields in it. What a field holds is never read as a template."""
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from autotune.errors import AutotuneError
+
+_PIECE = re.compile(r"\{\{|\}\}|\{([^{}]*)\}")
+
+
+def _as_text(value: Any) -> str:
+    """As a spreadsheet would show it."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is None or value != value:
+        return ""
+    return json.dumps(value, ensure_ascii=False, default=str) if isinstance(value, list | dict) else str(value)
+
+
+class Template:
+    def __init__(self, text: str) -> None:
+        self._text = text
+        self.names = list(dict.fromkeys(found[1].strip() for found in _PIECE.finditer(text) if found[1] is not None))
+        if not any(self.names):
+            raise AutotuneError("--template names no field, so every prompt would be the same; write it like {text}.")
+
+    def fill(self, fields: Mapping[str, Any], shown: str) -> str:
+        """`fields` has each name in lower case too. `shown` lists them for an error."""
+
+        def piece(found: re.Match[str]) -> str:
+            if found[1] is None:
+                return found[0][0]
+            for name in (found[1].strip(), found[1].strip().lower()):
+                if name in fields:
+                    return _as_text(fields[name])
+            raise AutotuneError(
+                f"--template needs the field {found[1]!r:.60}, and there is only {shown}; "
+                "correct the name, or write {{ and }} for braces."
+            )
+
+        return _PIECE.sub(piece, self._text)
