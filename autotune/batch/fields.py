@@ -48,6 +48,11 @@ def lower_keys(record: Mapping[Any, Any]) -> dict[str, Any]:
     return {str(key).strip().lower(): value for key, value in record.items()} | dict(record)
 
 
+def in_one_word(name: str) -> str:
+    """A spreadsheet's heading, such as Max Tokens."""
+    return re.sub(r"[\s-]+", "_", name.strip().lower())
+
+
 def is_empty(value: Any) -> bool:
     """An empty cell is NaN to pandas."""
     return value is None or (len(value) == 0 if isinstance(value, Sized) else value != value)
@@ -70,11 +75,12 @@ def _typed(name: str, value: Any, from_a_table: bool) -> Any:
     word = value.strip().lower()
     if word in ("true", "false", "", "nan", "null"):
         return {"true": True, "false": False}.get(word)
+    if name == "max_output_length" and re.fullmatch(r"[1-9]\d{0,2}([,.\s]\d{3})+", word):
+        return value if word.endswith(".000") else int(re.sub(r"\D", "", word))  # 1.000 may be one or a thousand.
     if re.fullmatch(r"[-+]?\d{1,30}", word):
         return int(word)
     with contextlib.suppress(ValueError):
-        # A decimal comma, but not where 1,000 may be a thousand.
-        return float(word if re.fullmatch(r"[1-9]\d*[,]\d{3}", word) else word.replace(",", "."))
+        return float(word.replace(",", "."))
     return structured(value)
 
 

@@ -49,7 +49,8 @@ class Reading:
 
     @functools.cached_property
     def not_settings(self) -> frozenset[str]:
-        return self.named | {name.strip().lower() for name in self.ignore}
+        names = self.named | {name.strip().lower() for name in self.ignore}
+        return names | set(map(known.in_one_word, names))
 
     @property
     def sources(self) -> frozenset[str]:
@@ -152,8 +153,10 @@ def make_request(record: Any, reading: Reading, where: str = "") -> Request:
         record, fields = line.body, lower_keys(line.body)
         everything = fields | everything
     content, column = (None, "") if line and line.problem else _content(record, fields, reading)
-    given = {name: value for name, value in fields.items() if name not in reading.not_settings}
-    found = _settings(given, in_cells := isinstance(record, Cells), reading.scoring)
+    in_cells = isinstance(record, Cells)
+    named = {known.in_one_word(name): value for name, value in record.items()} if in_cells else fields
+    given = {name: value for name, value in named.items() if name not in reading.not_settings}
+    found = _settings(given, in_cells, reading.scoring)
     found["problem"] = (line and line.problem) or found["problem"]
     kept = {name: everything.get(name, everything.get(name.strip().lower())) for name in reading.keep}
     own_id = line.custom_id if line else (fields.get("id") or None) if in_cells else fields.get("id")

@@ -30,15 +30,18 @@ class Header:
     names: list[str]
     wanted: int
     """How many of the names are among those that were looked for."""
+    spaced: bool
+    """Whether a space follows each separator, as in a table that was typed."""
 
 
 def _candidates(top: list[str], separator: str, wanted: Collection[str]) -> Iterator[Header]:
     """Each line is tried by itself, since a title above the header follows no rules."""
     for start in range(len(top)):
         reader = csv.reader(top[start:], delimiter=separator)
-        names = [name.strip() for name in next(reader, [])]
+        cells = next(reader, [])
+        names, spaced = [cell.strip() for cell in cells], {cell[:1] for cell in cells[1:]} == {" "}
         found = len({name.lower() for name in names}.intersection(wanted))
-        yield Header(start + reader.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names, found)
+        yield Header(start + reader.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names, found, spaced)
 
 
 def find_header(file: BinaryIO, wanted: Collection[str]) -> Header | None:
@@ -57,7 +60,12 @@ def find_header(file: BinaryIO, wanted: Collection[str]) -> Header | None:
 
 
 def _rows(file: BinaryIO, header: Header) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(itertools.islice(text.lines(file), header.line, None), delimiter=header.separator, strict=True)
+    reader = csv.reader(
+        itertools.islice(text.lines(file), header.line, None),
+        delimiter=header.separator,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
     start = header.line + 1
     try:
         for cells in reader:

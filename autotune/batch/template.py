@@ -26,17 +26,23 @@ class Template:
             raise AutotuneError("--template names no field, so every prompt would be the same; write it like {text}.")
 
     def fill(self, fields: Mapping[str, Any], shown: str) -> str:
-        """`fields` has each name in lower case too. `shown` lists them for an error."""
+        """`fields` has each name in lower case too. `shown` lists them for an error.
+
+        Where all that it takes are empty, so is the prompt: a model would answer even that, and with confidence.
+        """
+        taken = []
 
         def piece(found: re.Match[str]) -> str:
             if found[1] is None:
                 return found[0][0]
             for name in (found[1].strip(), found[1].strip().lower()):
                 if name in fields:
-                    return _as_text(fields[name])
+                    taken.append(_as_text(fields[name]))
+                    return taken[-1]
             raise AutotuneError(
                 f"--template needs the field {found[1]!r:.60}, and there is only {shown}; "
                 "correct the name, or write {{ and }} for braces."
             )
 
-        return _PIECE.sub(piece, self._text)
+        filled = _PIECE.sub(piece, self._text)
+        return filled if any(map(str.strip, taken)) else ""

@@ -1,5 +1,6 @@
 """Choosing the next token, without sorting the vocabulary."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -19,17 +20,26 @@ class Seen(NamedTuple):
     """How often the row has generated it. Zero for a token that is only in the prompt."""
 
 
-def penalized(
-    logits: Float[Array, "rows vocabulary"], sampling: Sampling, seen: Seen
-) -> Float[Array, "rows vocabulary"]:
+def _penalized(values: Float[Array, " entries"], sampling: Sampling, seen: Seen) -> Float[Array, " entries"]:
     """Repetition as in transformers, and then presence and frequency as in OpenAI's API."""
-    rows, tokens = seen.places.T
-    own = jax.tree.map(lambda values: values.at[rows].get(mode="clip"), sampling)
-    values = logits.at[rows, tokens].get(mode="clip")
+    own = jax.tree.map(lambda of_rows: of_rows.at[seen.places[:, 0]].get(mode="clip"), sampling)
     values = jnp.where(values < 0, values * own.repetition_penalty, values / own.repetition_penalty)
     counts = seen.counts.astype(jnp.float32)
-    values -= own.frequency_penalty * counts + own.presence_penalty * jnp.minimum(counts, 1)
-    return logits.at[rows, tokens].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
+    return values - (own.frequency_penalty * counts + own.presence_penalty * jnp.minimum(counts, 1))
+
+
+def with_penalties(
+    draw: Callable[[Array], Array], logits: Float[Array, "rows vocabulary"], sampling: Sampling, seen: Seen
+) -> tuple[Int[Array, " rows"], Float[Array, "rows vocabulary"]]:
+    """What is drawn from the penalized logits, and the logits as they were. They change in place, to spare a copy."""
+
+    def put(logits: Array, values: Array) -> Array:
+        return logits.at[*seen.places.T].set(values, mode="drop", unique_indices=True, wrap_negative_indices=False)
+
+    values, logits = lax.optimization_barrier((logits.at[*seen.places.T].get(mode="clip"), logits))
+    logits = put(logits, _penalized(values, sampling, seen))
+    drawn, logits = lax.optimization_barrier((draw(logits), logits))
+    return drawn, put(logits, values)
 
 
 def likeliest(logits: Float[Array, "rows vocabulary"], count: Int[Array, ""]) -> tuple[Array, Array]:
@@ -90,14 +100,18 @@ def sample(
     positions: Int[Array, " rows"],
 ) -> Int[Array, " rows"]:
     """A row's draw depends on its key and position alone."""
-    logits = jnp.where(banned[None], -jnp.inf, logits)
-    best, drawing = lax.argmax(logits, 1, jnp.int32), sampling.temperature > 0
+    drawing = sampling.temperature > 0
 
     def noise(key: Array, position: Array) -> Array:
         key = jax.random.fold_in(jax.random.wrap_key_data(key, impl="threefry2x32"), position)
         return jax.random.gumbel(key, logits.shape[1:], jnp.float32)
 
-    def drawn() -> Array:
-        return lax.argmax(allowed_scores(logits, sampling) + jax.vmap(noise)(keys, positions), 1, jnp.int32)
+    def allowed() -> Array:
+        """Each branch makes this for itself, or it would be one more array of all the logits."""
+        return jnp.where(banned[None], -jnp.inf, logits)
 
-    return jnp.where(drawing, lax.cond(drawing.any(), drawn, lambda: best), best)
+    def drawn() -> Array:
+        noises = jnp.where(drawing[:, None], jax.vmap(noise)(keys, positions), 0)
+        return lax.argmax(allowed_scores(allowed(), sampling) + noises, 1, jnp.int32)
+
+    return lax.cond(drawing.any(), drawn, lambda: lax.argmax(allowed(), 1, jnp.int32))

@@ -12,7 +12,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from autotune.engine import untouched
 from autotune.engine.programs import Allocate, Block, Embed, Head, Stage
-from autotune.engine.sampler import Seen, likeliest, logit_of, penalized, sample
+from autotune.engine.sampler import Seen, likeliest, logit_of, sample, with_penalties
 from autotune.engine.task import MOST_TOP_LOGPROBS, NO_TARGET, NOT_FINITE, Sampling
 from autotune.model import decoder
 from autotune.model.batch import Arrays, Batch, PageTable
@@ -104,8 +104,12 @@ def _head(stage: Head, inputs: HeadInputs) -> HeadOutputs:
     with jax.named_scope("logits"):
         x = inputs.carry.hidden.at[draws.rows].get(mode="promise_in_bounds", wrap_negative_indices=False)
         logits = decoder.compute_logits(stage.architecture, inputs.params, x, stage.kernels)
-        sampling, total = Sampling(*draws.sampling.T), jax.nn.logsumexp(logits, -1)
-        drawn = sample(penalized(logits, sampling, inputs.seen), sampling, inputs.banned, draws.keys, draws.positions)
+        sampling = Sampling(*draws.sampling.T)
+        draw = functools.partial(
+            sample, sampling=sampling, banned=inputs.banned, keys=draws.keys, positions=draws.positions
+        )
+        drawn, logits = with_penalties(draw, logits, sampling, inputs.seen)
+        total = jax.nn.logsumexp(logits, -1)
         drawn = jnp.where(draws.targets == NO_TARGET, drawn, draws.targets)
         top = TopLogits(*lax.top_k(logits, stage.top_logits)) if stage.top_logits else None
         values, ids = likeliest(logits, sampling.top_logprobs.max().astype(jnp.int32))

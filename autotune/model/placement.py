@@ -7,7 +7,6 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from autotune.devices.local import own_devices
 from autotune.model.decoder import Weights
 from autotune.model.kernels.linear import AXIS
 from autotune.model.params import ArraySpec, Param, Params
@@ -50,7 +49,7 @@ def place_weights(
 ) -> Weights:
     """`make` gives one device's share of a layer's parameter, which is sent there before the next is made."""
     mesh = make_mesh(devices)
-    own = [(number, device) for number, device in enumerate(devices) if device in own_devices([device])]
+    own = [(number, device) for number, device in enumerate(devices) if device in mesh.local_devices]
 
     def place_one(layer: int | None, param: Param) -> jax.Array:
         shares: list[jax.Array] = []

@@ -81,7 +81,7 @@ def test_json_values_come_whole_wherever_a_piece_ends(seed, tmp_path, monkeypatc
 def test_a_template_takes_fields_as_text_and_a_missing_one_is_named(tmp_path):
     rows = '{"Text": "{id} {{x}} {0.__class__}", "star count": 5}\n{"text": null, "star count": NaN}\n'
     filled = read(tmp_path / "a.jsonl", rows, template="{{{text}}}: {star count}")
-    assert filled == ["{{id} {{x}} {0.__class__}}: 5", "{}: "]
+    assert filled == ["{{id} {{x}} {0.__class__}}: 5", ""]
     assert read(tmp_path / "a.txt", "a, b\nc\n", template="<{text}>") == ["<a, b>", "<c>"]
     assert read(tmp_path / "b.txt", "text\tn\na, b\t1\n", template="<{text}>") == ["<a, b>"]
     with pytest.raises(
@@ -90,6 +90,16 @@ def test_a_template_takes_fields_as_text_and_a_missing_one_is_named(tmp_path):
         read(tmp_path / "a.jsonl", template="{body}")
     with pytest.raises(AutotuneError, match="has 'lable' for --keep; its fields are Text, star count"):
         read(tmp_path / "a.jsonl", column="text", keep=["lable"])
+
+
+def test_a_tables_cells_become_settings(tmp_path):
+    table = 'prompt, Max Tokens, top-p, Stop, logprobs\na, "1,200", "0,5", "[\'x\', \'y\']", TRUE\nb, 1.000, , 7, \n'
+    (tmp_path / "a.csv").write_text(table)
+    with Dataset(str(tmp_path / "a.csv")) as dataset:
+        assert [request.settings for request in dataset] == [
+            {"max_output_length": 1200, "top_p": 0.5, "stop": ["x", "y"], "logprobs": True},
+            {"max_output_length": "1.000", "stop": "7"},
+        ]
 
 
 def test_alpaca_gives_a_turn_of_its_instruction_and_input_after_its_history(tmp_path):

@@ -85,6 +85,7 @@ def _arguments(name, function):
             where = f"{place}: " if parameter.kind is parameter.POSITIONAL_OR_KEYWORD else ""
             default = "" if parameter.default is parameter.empty else f"={parameter.default!r}"
             yield f"{name}({where}{argument}{default})"
+            yield f"{name}({where}{argument})"  # One that was required may become optional.
 
 
 def library():
