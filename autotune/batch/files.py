@@ -64,6 +64,7 @@ def describe_job(runner: Runner, dataset: Dataset) -> dict[str, Any]:
         "input (its other fields)": dataset.digest_of_fields,
         "command": "score" if dataset.reading.scoring else "run",
         **runner.prompter.describe(),
+        "penalties": runner.penalties_given,
         "--top-logits": job.top_logits,
         **{f"sampling ({name})": value for name, value in asdict(runner.sampling).items()},
     }
@@ -113,7 +114,7 @@ def run_file(
         with open_output(described) as output:
             counts = _write(output, lines(output.done), on_results)
         return runner.summary() | {"requests": dataset.count} | counts
-    distributed.require_one_job(hosts, described | {"replicas": runner.layout.replicas})
+    distributed.require_one_job(hosts, described)
     if hosts.is_first:
         with open_output(described) as output:
             own = lines(hosts.gather(output.done)[0])

@@ -17,6 +17,15 @@ from autotune.errors import AutotuneError
 
 FORMAT_VERSION = 1
 _COMPACT_EVERY = 4096
+# What a job is made from, where the release that began it had no such option.
+_UNRECORDED: dict[str, Any] = {
+    "command": "run",
+    **dict.fromkeys(("--system", "--last-assistant")),
+    **{name: {} for name in ("--chat-template-kwargs", "penalties")},
+    **{f"sampling ({name})": False for name in ("logprobs", "keep_special_tokens")},
+    "sampling (n)": 1,
+    "sampling (choices)": [],
+}
 
 
 def encode_line(record: Mapping[str, Any]) -> bytes:
@@ -47,8 +56,9 @@ def _whole_lines(file: BinaryIO) -> Iterator[tuple[dict[str, Any], bytes]]:
 
 
 def describe_difference(recorded: Mapping[str, Any], job: Mapping[str, Any]) -> str:
-    """Empty where the two are the same job. A later version may record more, so only what was recorded counts."""
+    """Empty where the two are the same job. A later version may record more, which counts only where it is an option."""
     now = json.loads(json.dumps(job))
+    recorded = {key: value for key, value in _UNRECORDED.items() if key in now} | dict(recorded)
     return ", ".join(key for key, value in recorded.items() if now.get(key) != value)
 
 

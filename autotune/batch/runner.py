@@ -97,6 +97,7 @@ class Runner:
         self.sampling, scoring = sampling.of_the_job, self.reading.scoring
         self.prompter = Prompter(tokenizer, job.spec.architecture.vocabulary, options, scoring)
         limit = min(job.max_output_length, (job.measures_output and sampling.max_new_tokens) or job.max_output_length)
+        self.penalties_given = {name: value for name, value in options.items() if name.endswith("_penalty") and value}
         self.stated_output_length = job.max_output_length
         job = with_measured_lengths(job, self.prompter, records, self.reading)
         self.layout = lay_out(job, dp, hosts, batching.batch_size or batching.cap_and_step[1], progress)

@@ -123,7 +123,10 @@ class SamplingChooser:
         return None if stated is None else whole_number(f"{self._config.where}: max_new_tokens", stated)
 
     def of_a_row(self, own: Mapping[str, Any], spelt: Mapping[str, str]) -> SamplingSettings:
-        return self._choose(own, spelt) if own.keys() - {"max_output_length"} else self.of_the_job
+        try:
+            return self._choose(own, spelt) if own.keys() - {"max_output_length"} else self.of_the_job
+        except AutotuneError as error:
+            raise AutotuneError(f"{error} If that field is only data, name it with --ignore.") from error
 
     def _tokens(self, name: str, given: Any, defaults: Sequence[Any]) -> tuple[int, ...]:
         listed = given if hasattr(given, "__iter__") and not isinstance(given, str) else [given]

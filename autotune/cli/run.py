@@ -139,7 +139,15 @@ def _hosts(options: dict[str, Any]) -> "contextlib.AbstractContextManager[Hosts 
     return joined(Launch(**given), functools.partial(end_now, click.get_current_context()))
 
 
+def _common() -> dict[str, Any]:
+    """The flags that decide which steps a host takes, and so must be the same on all."""
+    given = click.get_current_context().params
+    names = ("tp", "dp", "max_input_length", "max_output_length", "batch_size", *shared.SEARCH)
+    return {f"--{name.replace('_', '-')}": given.get(name) for name in names}
+
+
 def _run_job(model: str, prompts: str, options: dict[str, Any], scoring: bool) -> Reply:
+    from autotune.batch.distributed import require_one_job
     from autotune.batch.files import run_file
     from autotune.batch.output import Output, check_output, is_stream
 
@@ -152,6 +160,10 @@ def _run_job(model: str, prompts: str, options: dict[str, Any], scoring: bool) -
         if writes := not hosts or hosts.is_first:
             check_output(output, resume, overwrite)
         with open_dataset(prompts, options, scoring) as dataset, status() as update:
+            if hosts:
+                require_one_job(
+                    hosts, {"input": dataset.digest, "fields in its input": dataset.digest_of_fields} | _common()
+                )
             meter = Meter(update if writes else lambda _: None, "requests", dataset.count)
             with resumable(output, meter):
                 runner = make_runner(model, options, update, meter, dataset, hosts)

@@ -4,6 +4,7 @@ import contextlib
 import itertools
 import json
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -100,12 +101,16 @@ def _initialize(launch: Launch) -> None:
     jax.config.update("jax_enable_preemption_service", False)  # It would catch SIGTERM and go on.
     if not tpu_present():
         os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+    arguments = launch.arguments()
+    before = signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python would hear of Ctrl-C only once all had joined.
     try:
         jax.distributed.initialize(
-            **launch.arguments(), initialization_timeout=JOIN_SECONDS, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
+            **arguments, initialization_timeout=JOIN_SECONDS, heartbeat_timeout_seconds=HEARTBEAT_SECONDS
         )
     except (RuntimeError, ValueError) as error:
         raise AutotuneError(f"Cannot join the other hosts ({first_line(error)}); check --coordinator.") from error
+    finally:
+        signal.signal(signal.SIGINT, before)
 
 
 def _watch(on_failure: Callable[[str], object], ended: threading.Event) -> None:
@@ -145,7 +150,7 @@ def joined(launch: Launch, end: Callable[[BaseException], object]) -> Iterator[H
             ended.set()
             if isinstance(error, jax.errors.JaxRuntimeError):
                 error = AutotuneError(f"A host of this job has died, or failed ({first_line(error)}). {RESUME}")
-            said = "It was interrupted." if isinstance(error, KeyboardInterrupt) else str(error)[:2000]
+            said = f"It was interrupted. {RESUME}" if isinstance(error, KeyboardInterrupt) else str(error)[:2000]
             with contextlib.suppress(RuntimeError):
                 coordination_client().key_value_set(
                     f"autotune/failed/{number}", f"Process {number} has stopped: {said}"

@@ -42,8 +42,11 @@ def _launchers_coordinator() -> str:
         (clusters.Mpi4pyCluster, under_mpi and find_spec("mpi4py")),
     ):
         if applies and launcher.is_env_present():
-            return launcher.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
-    raise AutotuneError("The launcher does not say where the first process is; add --coordinator HOST:PORT.")
+            with contextlib.suppress(RuntimeError):  # Open MPI 5 tells it only through mpi4py.
+                return launcher.get_coordinator_address(None, os.environ.get("JAX_COORDINATOR_PORT"))
+    raise AutotuneError(
+        "The launcher does not say where the first process is; add --coordinator HOST:PORT, or install mpi4py."
+    )
 
 
 @dataclass(frozen=True)

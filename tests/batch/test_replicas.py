@@ -120,8 +120,8 @@ def test_one_hosts_error_ends_all_with_its_reason(job, tmp_path):
     arguments, _ = job(3)
     for done in ended(start_hosts(*arguments, tmp_path / "out", each=[(), ("--seed", 5)])):
         assert_refused(done, 2, "Process 1 has other sampling (seed) than process 0")
-    for done in ended(start_hosts(*arguments, tmp_path / "out", each=[(), ("--top-p", 7)])):
-        assert_refused(done, 2, "--top-p must be")
+    for done in ended(start_hosts(*arguments, tmp_path / "out", each=[(), ("--column", "other")])):
+        assert_refused(done, 2, "there is no other")
 
 
 @pytest.mark.parametrize("teams", [1, 2, 3, 8])

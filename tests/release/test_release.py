@@ -61,6 +61,7 @@ def test_a_finished_and_a_killed_job_resume(expected, here, printed, invoke):
     assert printed(f"{surface.RUN} -o out.jsonl --resume")["resumed"] == 8
     assert (here / "out.jsonl").read_bytes() == whole
     assert_refused(invoke(*f"{surface.RUN} -o killed.jsonl --resume --seed 8".split()), 2, "seed")
+    assert_refused(invoke(*f"{surface.RUN} -o killed.jsonl --resume --presence-penalty 1".split()), 2, "penalties")
     assert printed(f"{surface.RUN} -o killed.jsonl --resume")["resumed"] == 3
     assert_same_lines(read_lines(here / "killed.jsonl"), read_lines(here / "out.jsonl"))
 
