@@ -34,7 +34,8 @@ def misses(folder: Path) -> list[str]:
 def medians(rounds: list[dict[str, dict[str, float]]], until: str, peer: str) -> dict[str, Any]:
     assert len({each["loss"] for round_ in rounds for each in round_.values()}) == 1
     seconds = {name: statistics.median(each[name][until] for each in rounds) for name in rounds[0]}
-    return {"seconds": seconds, "over_the_peer": {name: seconds[name] / seconds[peer] for name in seconds}}
+    ratios = {name: statistics.median(each[name][until] / each[peer][until] for each in rounds) for name in seconds}
+    return {"seconds": seconds, "over_the_peer": ratios}
 
 
 def cold(folder: Path) -> dict[str, Any]:

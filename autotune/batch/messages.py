@@ -7,7 +7,7 @@ from numbers import Integral
 from typing import Any
 
 from autotune.batch import fields as known
-from autotune.batch.requests import COLUMNS, Request
+from autotune.batch.requests import ALPACA, COLUMNS, Request
 from autotune.errors import AutotuneError, whole_number
 
 _HOLDS = {"prompt": "text", **dict.fromkeys(COLUMNS[1:4], "a list of messages"), "token_ids": "a list of whole numbers"}
@@ -21,7 +21,8 @@ def is_part_of_a_request(item: Any) -> bool:
     if not isinstance(item, Mapping):
         return isinstance(item, int)
     names = known.lower_keys(item).keys()
-    return names.isdisjoint(COLUMNS) and not names.isdisjoint(("role", "from"))
+    is_a_turn = not names.isdisjoint(("role", "from")) and not names.isdisjoint(("content", "value"))
+    return is_a_turn and names.isdisjoint((*COLUMNS, ALPACA))
 
 
 def _with_parsed_arguments(call: Any) -> Any:

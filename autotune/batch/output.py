@@ -56,7 +56,7 @@ def _whole_lines(file: BinaryIO) -> Iterator[tuple[dict[str, Any], bytes]]:
 
 
 def describe_difference(recorded: Mapping[str, Any], job: Mapping[str, Any]) -> str:
-    """Empty where the two are the same job. A later version may record more, which counts only where it is an option."""
+    """Empty where the two are the same job. Of what a later release records, only the options count."""
     now = json.loads(json.dumps(job))
     recorded = {key: value for key, value in _UNRECORDED.items() if key in now} | dict(recorded)
     return ", ".join(key for key, value in recorded.items() if now.get(key) != value)

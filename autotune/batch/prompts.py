@@ -1,7 +1,6 @@
 """A request's prompt as tokens, with its chat rendered as transformers would."""
 
-import contextlib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
 from autotune.batch.messages import read_content
@@ -141,11 +140,3 @@ class Prompter:
         if max(tokens) >= self._vocabulary:
             raise AutotuneError(f"Token id {max(tokens)} is outside the model's vocabulary of {self._vocabulary}.")
         return tokens
-
-    def longest(self, requests: Iterable[Request], most: int) -> int:
-        """In tokens, among those that can be served. The others get their errors when their turn comes."""
-        longest = 0
-        for request in requests:
-            with contextlib.suppress(AutotuneError):
-                longest = max(longest, len(self.tokens(request, most)))
-        return longest

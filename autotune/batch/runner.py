@@ -7,12 +7,12 @@ import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 from typing import Any
 
 from autotune.batch.completions import Completer
 from autotune.batch.layout import Replicas, lay_out
-from autotune.batch.pools import Batching, Pool, length_rung
+from autotune.batch.lengths import with_measured_lengths, within_budget
+from autotune.batch.pools import Batching, Pool
 from autotune.batch.prompts import Prompter, PromptOptions
 from autotune.batch.queue import Queue
 from autotune.batch.replica import Replica
@@ -35,42 +35,12 @@ from autotune.sizing.hopeless import hopeless
 from autotune.sizing.throughput import check_goal
 from autotune.workloads.generation import Generation
 from autotune.workloads.job import Job
-from autotune.workloads.options import DEFAULT_LENGTH
 
 _MOST_WARNINGS = 20
 
 
 class RequestOptions(SamplingOptions, PromptOptions, total=False):
     """What applies to each request that does not say otherwise."""
-
-
-def _readable(records: Iterable[Any], reading: Reading) -> Iterator[Request]:
-    for record in records:
-        with contextlib.suppress(AutotuneError):
-            yield make_request(record, reading)
-
-
-def with_measured_lengths(job: Job, prompter: Prompter, records: Iterable[Any], reading: Reading) -> Job:
-    """Those that were not given follow the requests, up the ladder of lengths."""
-    if job.measures_input:
-        longest = prompter.longest(_readable(records, reading), job.context)
-        job = replace(job, max_input_length=min(job.max_input_length, length_rung(longest)))
-    if job.measures_output:
-        context = job.checkpoint.config.context
-        stated = (request.settings.get("max_output_length") for request in _readable(records, reading))
-        longest = max((each for each in stated if type(each) is int and each < context), default=0)
-        if longest > job.max_output_length:
-            job = replace(job, max_output_length=min(length_rung(longest), context - job.max_input_length))
-    return job
-
-
-def _within_budget(job: Job, holds: Callable[[Job], bool]) -> Job:
-    """A few prompts that are too long for the memory must get their error lines, and not stop the others."""
-    while job.measures_output and job.max_output_length > DEFAULT_LENGTH and not holds(job):
-        job = replace(job, max_output_length=length_rung(job.max_output_length) // 2)
-    while job.measures_input and job.max_input_length > DEFAULT_LENGTH and not holds(job):
-        job = replace(job, max_input_length=length_rung(job.max_input_length) // 2)
-    return job
 
 
 class Runner:
@@ -102,7 +72,7 @@ class Runner:
         job = with_measured_lengths(job, self.prompter, records, self.reading)
         self.layout = lay_out(job, dp, hosts, batching.batch_size or batching.cap_and_step[1], progress)
         with self.layout.sessions[0] as session:
-            self.job = job = _within_budget(self.layout.job, functools.partial(self._holds_one, session, hosts))
+            self.job = job = within_budget(self.layout.job, functools.partial(self._holds_one, session, hosts))
             # Fail before any weights are downloaded if they cannot fit, and before any compile if they are not whole.
             if error := hopeless(Generation(job, session.target), 1, session.budget):
                 raise error

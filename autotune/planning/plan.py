@@ -112,7 +112,7 @@ def _notes(best: Option) -> Iterator[str]:
     if not best.proven:
         yield f"Nothing was compiled; for proofs, run: {install_command(COMPILER_EXTRAS[best.target.platform])}."
     if best.row["replicas"] > 1:
-        yield f"Run the command on each of the {best.row['replicas']:,} replicas, with its share of the requests."
+        yield f"For the {best.row['replicas']:,} replicas, add --dp auto on one host, or --distributed on several."
 
 
 def plan(

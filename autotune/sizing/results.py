@@ -21,8 +21,8 @@ class _OfModel(Result):
     kv_dtype: str
     parameter_count: int
     notes: tuple[str, ...]
-    hosts: int
-    """That `device_count` is spread over."""
+    hosts: int | None
+    """That `device_count` is spread over. None for TPUs, whose slices have their own layout."""
     _job: Job = field(repr=False, compare=False)
     _target: Target = field(repr=False, compare=False)
 

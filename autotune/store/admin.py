@@ -39,7 +39,7 @@ def entries() -> list[dict[str, Any]]:
 def stats() -> dict[str, Any]:
     with opened() as disk:
         (count, size), counters = disk.totals(), disk.counters()
-        executables = sum(read_tag(row)["kind"] == "executable" for row in disk.rows())
+        executables = sum(read_tag(row)["kind"] in ("executable", "cross-compiled") for row in disk.rows())
     tiers = {
         tier: {end: int(counters.get(f"{tier}_{end}", 0)) for end in ("hits", "misses")} for tier in ("local", "shared")
     }

@@ -17,7 +17,8 @@ from autotune.store.disk import Disk
 
 FORMAT_VERSION = 1
 RUN_VARIABLE = "AUTOTUNE_RUN_LOG"
-_KEPT = 10
+_KEPT = 256
+"""Runs that are still going on are among them."""
 
 
 @dataclass(frozen=True)

@@ -129,7 +129,7 @@ class Generation:
             "kv_dtype": job.kv_format or storage.dtype,
             "parameter_count": job.spec.parameter_count,
             "notes": job.notes,
-            "hosts": job.hardware.host_count(storage.shards),
+            "hosts": None if self._target.platform == "tpu" else job.hardware.host_count(storage.shards),
             "_job": job,
             "_target": self._target,
         }

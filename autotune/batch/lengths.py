@@ -1,0 +1,39 @@
+"""The lengths of a job that no option gives, taken from its requests."""
+
+import contextlib
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
+
+from autotune.batch.pools import length_rung
+from autotune.batch.prompts import Prompter
+from autotune.batch.requests import Reading, make_request
+from autotune.errors import AutotuneError
+from autotune.workloads.job import Job
+from autotune.workloads.options import DEFAULT_LENGTH
+
+
+def with_measured_lengths(job: Job, prompter: Prompter, records: Iterable[Any], reading: Reading) -> Job:
+    """Among the requests that can be served. The others get their errors when their turn comes."""
+    context, prompt, answer = job.checkpoint.config.context, 0, 0
+    for record in records if job.measures_input or job.measures_output else ():
+        with contextlib.suppress(AutotuneError):
+            request = make_request(record, reading)
+            if job.measures_input:
+                prompt = max(prompt, len(prompter.tokens(request, job.max_input_length + reading.scoring)))
+            if type(stated := request.settings.get("max_output_length")) is int and stated < context:
+                answer = max(answer, stated)
+    if job.measures_input:
+        job = replace(job, max_input_length=min(job.max_input_length, length_rung(prompt)))
+    if job.measures_output and answer > job.max_output_length:
+        job = replace(job, max_output_length=min(length_rung(answer), context - job.max_input_length))
+    return job
+
+
+def within_budget(job: Job, holds: Callable[[Job], bool]) -> Job:
+    """A few requests that are too long for the memory must get their error lines, and not stop the others."""
+    while job.measures_output and job.max_output_length > DEFAULT_LENGTH and not holds(job):
+        job = replace(job, max_output_length=length_rung(job.max_output_length) // 2)
+    while job.measures_input and job.max_input_length > DEFAULT_LENGTH and not holds(job):
+        job = replace(job, max_input_length=length_rung(job.max_input_length) // 2)
+    return job
