@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import json
 import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -12,8 +11,9 @@ import click
 
 from autotune.cli import options as shared
 from autotune.cli.console import Meter, note, say, searching, status
-from autotune.cli.frame import Reply, end_now, framed, option, stack
-from autotune.cli.options import several, take
+from autotune.cli.frame import Reply, end_now, framed, option
+from autotune.cli.job_flags import answer_options, file_options, input_options, job_options
+from autotune.cli.options import take
 from autotune.errors import AutotuneError
 from autotune.sizes import format_size
 
@@ -21,59 +21,6 @@ if TYPE_CHECKING:
     from autotune.batch.datasets import Dataset
     from autotune.batch.runner import Runner
     from autotune.devices.hosts import Hosts
-
-
-def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any:
-    with contextlib.suppress(ValueError, RecursionError):
-        if text is None or isinstance(value := json.loads(text), dict):
-            return text and value
-    raise click.BadParameter("""write a JSON object, in the shell's quotes: '{"enable_thinking": false}'.""")
-
-
-def _commas(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(part for text in texts for part in text.split(","))
-
-
-_input_options = stack(
-    option("--column", metavar="NAME", help="The field that holds the prompt or conversation."),
-    option("--template", metavar="TEXT", help='Build a user turn from a row\'s fields: "Review: {text}".'),
-    option("--system", metavar="TEXT", help="A system turn, for each request that has none."),
-    option("--chat-template-kwargs", metavar="JSON", callback=_json_object, help="Variables for the chat template."),
-    option("--ignore", metavar="FIELD", multiple=True, help="Take this field for data, and not for a setting."),
-    option("--resume", is_flag=True, help="Finish an interrupted job."),
-    option("--overwrite", is_flag=True, help="Replace an existing output."),
-    option("--batch-size", type=int, help="Use this batch.  [default: the largest that fits]"),
-    option("--dp", type=shared.shards, metavar="N|auto", help="Run N replicas, or as many as the devices make."),
-)
-_file_options = stack(
-    option(
-        "-o", "--output", type=click.Path(path_type=Path), required=True, help="The JSONL file to write; - is stdout."
-    ),
-    option("--keep", metavar="FIELD", multiple=True, help="Copy this field of each row to its result."),
-    option("--distributed", is_flag=True, help="This is one of a job's processes, under Slurm, MPI or the next three."),
-    option("--coordinator", metavar="HOST:PORT", help="Where process 0 listens."),
-    option("--process-id", type=int, metavar="I", help="This process's number, from 0."),
-    option("--process-count", type=int, metavar="N", help="How many processes there are."),
-)
-job_options = stack(
-    _input_options,
-    option("--temperature", type=float, help="0 is greedy.  [default: the checkpoint's, as for the next six]"),
-    option("--top-k", type=int, help="Sample from the K likeliest tokens; 0 is all."),
-    option("--top-p", type=float, help="Sample from the likeliest tokens that add up to this."),
-    option("--min-p", type=float, help="Drop tokens less likely than this share of the likeliest."),
-    option("--repetition-penalty", type=float, help="Divide the logits of tokens in the prompt or answer; 1 is none."),
-    option("--presence-penalty", type=float, help="Take this from the logits of tokens in the answer."),
-    option("--frequency-penalty", type=float, help="The same, for each time that a token is there."),
-    several("--ban-token", "banned_tokens", help="Token ids that are never generated."),
-    several("--stop-token", "stop_tokens", help="Token ids that end a completion, beside the checkpoint's."),
-    option("--stop", metavar="TEXT", multiple=True, help="End a completion at this text."),
-    option("--seed", type=int, help="[default: 0]"),
-    shared.flags_other_than("hosts"),
-    shared.cache_options,
-    shared.search_options,
-    shared.goal_option,
-    option("--buckets", type=click.IntRange(1, 16), expose_value=False, help="No effect: one pool serves all lengths."),
-)
 
 
 def open_dataset(path: str, options: dict[str, Any], scoring: bool = False) -> "Dataset":
@@ -180,17 +127,8 @@ def _run_job(model: str, prompts: str, options: dict[str, Any], scoring: bool) -
 @click.command()
 @click.argument("model")
 @click.argument("prompts")
-@_file_options
-@option("--choices", metavar="A,B", multiple=True, callback=_commas, help="Score these texts in place of generating.")
-@option("-n", "--n", type=int, help="Samples for each request.  [default: 1]")
-@option("--logprobs", is_flag=True, help="Give each token's log-probability.")
-@option("--top-logprobs", type=int, metavar="K", help="And those of the K likeliest tokens, up to 20.")
-@option("--keep-special-tokens", is_flag=True, help="Leave special tokens in the text, but for the stop token.")
-@option(
-    "--last-assistant",
-    type=click.Choice(["keep", "continue", "replace"]),
-    help="Where a chat ends with the assistant: add a turn (default), go on with that one, or answer again.",
-)
+@file_options
+@answer_options
 @job_options
 @framed
 def run(model: str, prompts: str, **options: Any) -> Reply:
@@ -204,8 +142,8 @@ def run(model: str, prompts: str, **options: Any) -> Reply:
 @click.command()
 @click.argument("model")
 @click.argument("texts")
-@_file_options
-@_input_options
+@file_options
+@input_options
 @shared.flags_other_than("hosts", "max_output_length", "top_logits")
 @shared.cache_options
 @shared.search_options

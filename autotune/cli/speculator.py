@@ -9,7 +9,8 @@ import click
 
 from autotune.cli.console import Meter, say, status, table
 from autotune.cli.frame import Reply, framed, option
-from autotune.cli.run import describe_run, job_options, make_runner, open_dataset, resumable
+from autotune.cli.job_flags import job_options
+from autotune.cli.run import describe_run, make_runner, open_dataset, resumable
 from autotune.errors import AutotuneError, whole_number
 
 _PATH = click.Path(path_type=Path)

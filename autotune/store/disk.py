@@ -6,6 +6,7 @@ import os
 import shutil
 import sqlite3
 import stat
+import sys
 import threading
 import time
 import warnings
@@ -151,6 +152,8 @@ class Disk:
 
     def count(self, increments: Mapping[str, float], at_once: bool = True) -> None:
         """Or else within a second if more follow, and at the exit. A transaction costs as much as a small hit."""
+        workers = sys.modules.get("multiprocessing")
+        at_once = at_once or bool(workers and workers.parent_process())  # Those end with no exit handlers.
         with self._counting:
             self._uncounted.update(increments)
             if self._uncounted and (at_once or time.monotonic() > self._counted_at + 1):

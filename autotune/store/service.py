@@ -141,7 +141,7 @@ class Service:
         too_large = _refuse(413, f"An entry is at most {self._max_entry} bytes.")
         if int(request.headers.get("content-length", 0)) > self._max_entry:
             return too_large
-        if 0 < int(request.headers.get("content-length", 0)) <= _PIECE:
+        if 0 < int(request.headers.get("content-length", 0)) <= _PIECE and "transfer-encoding" not in request.headers:
             self._bytes.labels("PUT").inc(len(body := await request.body()))
             self._evictions.inc(len(await run_in_threadpool(self._disk.put, key, body)))
             return Response(status_code=201)

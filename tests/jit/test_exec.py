@@ -9,6 +9,7 @@ from pathlib import Path
 import jax
 import pytest
 
+from autotune.store import admin
 from tests.jit.programs import END, HIT, MISS, RIGHT, START, outcome, run_cached, words
 from tests.support import assert_refused, command, python, start
 
@@ -104,3 +105,15 @@ print(flush=True); time.sleep(100)
         process.stdout.readline()
         process.send_signal(getattr(signal, number))
         assert (process.wait(60), process.stderr.read().startswith("autotune cache:")) == (status, True)
+
+
+def test_the_workers_of_a_pool_are_cached_and_counted(tmp_path):
+    (tmp_path / "pool.py").write_text("""
+import multiprocessing
+def work(_):
+    import jax, numpy as np
+    return [float(jax.jit(lambda x: x * n)(np.float32(1))) for n in range(3)]
+with multiprocessing.get_context("fork").Pool(2) as pool: print(sum(map(sum, pool.map(work, range(2)))))
+""")
+    assert outcome(command("cache", "exec", sys.executable, tmp_path / "pool.py")) == ("6.0", 3, 3)
+    assert admin.stats()["local"] == {"hits": 3, "misses": 3}

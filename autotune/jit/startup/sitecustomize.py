@@ -1,7 +1,7 @@
 """`autotune cache exec` puts this folder on PYTHONPATH, so each Python that the command starts runs this file.
 
-It enables the cache once JAX has been imported, and until then imports nothing of ours. That Python may be of any
-version, and need not have autotune installed.
+It enables the cache once JAX has been imported, and until then imports nothing of ours. That Python may be any
+Python 3, and need not have autotune installed.
 """
 
 import importlib
