@@ -21,7 +21,7 @@ from autotune.store.disk import DEFAULT_LIMIT, FAILURES, Disk, is_corruption
 from autotune.store.entry import Entry, Key, decode, encode, flatten
 from autotune.store.latest import note_latest
 from autotune.store.shared import shared_tier
-from autotune.store.uploads import uploads
+from autotune.store.transfers import transfers
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
@@ -58,7 +58,7 @@ class Cache:
     """The local tier, and the shared one behind it."""
 
     def __init__(self, enabled: bool = True, background: bool = False, uploading: bool = True) -> None:
-        """With `background`, nobody waits for an upload until the process ends."""
+        """With `background`, nobody waits for a copy from one tier to the other until the process ends."""
         self._disk = local_disk() if enabled else None
         self._shared = shared_tier() if enabled else None
         self._wanted, self._background, self._uploading = enabled, background, uploading
@@ -100,8 +100,15 @@ class Cache:
         entry = decode(key.digest, stored)
         self._counts["shared_hits" if entry else "shared_misses"] += 1
         if entry and stored:
-            self._store(key, entry, stored)
+            self._soon(functools.partial(self._store, key, entry, stored))
         return entry
+
+    def _soon(self, transfer: Callable[[], object]) -> None:
+        def on_another_thread() -> None:
+            transfer()
+            self._attempt(Disk.disconnect)
+
+        transfers.add(on_another_thread) if self._background else transfer()
 
     def _store(self, key: Key, entry: Entry, stored: bytes) -> None:
         self._attempt(lambda disk: disk.put(key.digest, stored, json.dumps(tag_of(key, entry))))
@@ -141,8 +148,7 @@ class Cache:
     def share_executables(self) -> None:
         while self._unshared:
             digest, (tag, stored) = self._unshared.popitem()
-            upload = functools.partial(self._upload, digest, tag, stored)
-            uploads.add(upload) if self._background else upload()
+            self._soon(functools.partial(self._upload, digest, tag, stored))
 
     def share_stored(self, digests: Iterable[str]) -> None:
         """Upload these local entries, where the shared tier lacks them."""

@@ -104,6 +104,11 @@ class Disk:
             self._opened[name] = index.stat().st_ino, cache
         return self._opened[name][1]
 
+    def disconnect(self) -> None:
+        """Each thread has connections of its own, which open again when they are needed."""
+        for _, cache in list(self._opened.values()):
+            cache.close()
+
     def get(self, key: str) -> object:
         return self._open().get(key)
 
@@ -190,8 +195,7 @@ class Disk:
             return held.pop_all()
 
     def destroy(self) -> None:
-        for _, cache in self._opened.values():
-            cache.close()
+        self.disconnect()
         self._opened.clear()
         self.prepare()
         for name in ("entries", "counters"):

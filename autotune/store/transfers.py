@@ -1,4 +1,4 @@
-"""Uploads that go on beside the program, and end before its process does."""
+"""Copies between the tiers that go on beside the program, and end before its process does."""
 
 import atexit
 import os
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from autotune.errors import printing_errors
 
 
-class Uploads:
+class Transfers:
     """One at a time. The thread is no daemon, so Python waits for it, also in a child of `multiprocessing`."""
 
     def __init__(self) -> None:
@@ -23,14 +23,14 @@ class Uploads:
         self._idle = threading.Condition()
         self._working = False
 
-    def add(self, upload: Callable[[], object]) -> None:
+    def add(self, transfer: Callable[[], object]) -> None:
         with self._idle:
-            self._waiting.append(upload)
+            self._waiting.append(transfer)
             if self._working:
                 return
             self._working = True
         try:
-            threading.Thread(target=self._work, name="autotune uploads", daemon=False).start()
+            threading.Thread(target=self._work, name="autotune transfers", daemon=False).start()
         except RuntimeError:  # Python is exiting, and starts no more threads.
             self._work()
 
@@ -41,13 +41,13 @@ class Uploads:
                     self._working = False
                     self._idle.notify_all()
                     return
-                upload = self._waiting.popleft()
-            with printing_errors("An upload failed"):
-                upload()
+                transfer = self._waiting.popleft()
+            with printing_errors("A copy between the tiers of the cache failed"):
+                transfer()
 
     def wait(self) -> None:
         with self._idle:
             self._idle.wait_for(lambda: not self._working)
 
 
-uploads = Uploads()
+transfers = Transfers()
