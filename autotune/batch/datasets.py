@@ -118,7 +118,11 @@ class Dataset:
             return _parquet(self._file)
         if self._is_json(start) and not (says_table and not _NAMES_A_COLUMN.match(start)):
             return json_records(self._file, lambda item: not reading.named and is_part_of_a_request(item))
-        header = tables.find_header(self._file, reading.sources) if says_table or reading.named else None
+        header = (
+            tables.find_header(self._file, reading.sources, len(reading.named) or 1)
+            if says_table or reading.named
+            else None
+        )
         if header and (says_table or reading.column or (header.wanted and header.line == 1)):
             used = {*reading.sources, *fields.APPLIED, "id", *(name.lower() for name in reading.keep)}
             return tables.table_records(self._file, header, used)

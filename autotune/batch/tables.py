@@ -33,6 +33,10 @@ class Header:
     spaced: bool
     """Whether a space follows each separator, as in a table that was typed."""
 
+    @property
+    def width(self) -> int:
+        return sum(map(bool, self.names))
+
 
 def _candidates(top: list[str], separator: str, wanted: Collection[str]) -> Iterator[Header]:
     """Each line is tried by itself, since a title above the header follows no rules."""
@@ -44,8 +48,8 @@ def _candidates(top: list[str], separator: str, wanted: Collection[str]) -> Iter
         yield Header(start + reader.line_num, separator if len(names) > 1 else _NO_SEPARATOR, names, found, spaced)
 
 
-def find_header(file: BinaryIO, wanted: Collection[str]) -> Header | None:
-    """The row with the most of the `wanted` names, which are in lower case. Among those the widest, then the first."""
+def find_header(file: BinaryIO, wanted: Collection[str], enough: int) -> Header | None:
+    """The first row with `enough` of the `wanted` names, in lower case. One with a single cell may be a title."""
     csv.field_size_limit(max(csv.field_size_limit(), text.MAX_RECORD))
     with contextlib.closing(text.lines(file)) as lines:  # type: ignore[type-var]
         top = list(itertools.islice(lines, _MOST_LINES_ABOVE + 1))
@@ -53,10 +57,10 @@ def find_header(file: BinaryIO, wanted: Collection[str]) -> Header | None:
     headers = [
         each for separator in (stated[1] if stated else _SEPARATORS) for each in _candidates(top, separator, wanted)
     ]
-    filled = [header for header in headers if any(header.names)]
+    filled = [header for header in headers if header.width]
     if not any(header.wanted for header in filled):  # It only serves to say which columns there are.
-        return min(filled, key=lambda header: (sum(map(bool, header.names)) < 2, header.line), default=None)
-    return max(filled, key=lambda header: (header.wanted, sum(map(bool, header.names)), -header.line))
+        return min(filled, key=lambda header: (header.width < 2, header.line), default=None)
+    return max(filled, key=lambda each: (min(each.wanted, enough), each.width > 1, -each.line, each.wanted, each.width))
 
 
 def _rows(file: BinaryIO, header: Header) -> Iterator[tuple[int, list[str]]]:

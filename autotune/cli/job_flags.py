@@ -2,12 +2,14 @@
 
 import contextlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
 import click
 
 from autotune.cli import options as shared
+from autotune.cli.console import note
 from autotune.cli.frame import option, stack
 from autotune.cli.options import several
 
@@ -19,14 +21,25 @@ def _json_object(_: click.Context, __: click.Parameter, text: str | None) -> Any
     raise click.BadParameter("""write a JSON object, in the shell's quotes: '{"enable_thinking": false}'.""")
 
 
-def _commas(_: click.Context, __: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
-    return tuple(part for text in texts for part in text.split(","))
+def _as_typed(_: click.Context, flag: click.Parameter, given: Any) -> Any:
+    if any(re.search(r"\\n(?![a-z])", text) for text in ([given] if isinstance(given, str) else given or ())):
+        note(f"{flag.opts[0]} holds a backslash and an n, and no line break; in bash, write $'a\\nb'.", "warning")
+    return given
+
+
+def _commas(context: click.Context, flag: click.Parameter, texts: tuple[str, ...]) -> tuple[str, ...]:
+    return tuple(part for text in _as_typed(context, flag, texts) for part in text.split(","))
 
 
 input_options = stack(
     option("--column", metavar="NAME", help="The field that holds the prompt or conversation."),
-    option("--template", metavar="TEXT", help='Build a user turn from a row\'s fields: "Review: {text}".'),
-    option("--system", metavar="TEXT", help="A system turn, for each request that has none."),
+    option(
+        "--template",
+        metavar="TEXT",
+        callback=_as_typed,
+        help='Build a user turn from a row\'s fields: "Review: {text}".',
+    ),
+    option("--system", metavar="TEXT", callback=_as_typed, help="A system turn, for each request that has none."),
     option("--chat-template-kwargs", metavar="JSON", callback=_json_object, help="Variables for the chat template."),
     option("--ignore", metavar="FIELD", multiple=True, help="Take this field for data, and not for a setting."),
     option("--resume", is_flag=True, help="Finish an interrupted job."),
@@ -55,7 +68,7 @@ job_options = stack(
     option("--frequency-penalty", type=float, help="The same, for each time that a token is there."),
     several("--ban-token", "banned_tokens", help="Token ids that are never generated."),
     several("--stop-token", "stop_tokens", help="Token ids that end a completion, beside the checkpoint's."),
-    option("--stop", metavar="TEXT", multiple=True, help="End a completion at this text."),
+    option("--stop", metavar="TEXT", callback=_as_typed, multiple=True, help="End a completion at this text."),
     option("--seed", type=int, help="[default: 0]"),
     shared.flags_other_than("hosts"),
     shared.cache_options,

@@ -92,6 +92,10 @@ def test_a_template_takes_fields_as_text_and_a_missing_one_is_named(tmp_path):
         read(tmp_path / "a.jsonl", column="text", keep=["lable"])
 
 
+def test_a_header_is_told_from_a_title_and_from_text_that_names_a_column(tmp_path):
+    assert read(tmp_path / "a.csv", "Prompt,\nid,prompt\n1,a|prompt|messages|b\n") == ["a|prompt|messages|b"]
+
+
 def test_a_tables_cells_become_settings(tmp_path):
     table = 'prompt, Max Tokens, top-p, Stop, logprobs\na, "1,200", "0,5", "[\'x\', \'y\']", TRUE\nb, 1.000, , 7, \n'
     (tmp_path / "a.csv").write_text(table)

@@ -76,3 +76,8 @@ def test_an_openai_batch_file_gets_what_the_openai_package_parses_and_resumes(ru
     assert run(given, "--resume") == lines
     batch[1]["body"]["temperature"] = 1
     assert_refused(run(write_lines(given, batch), "--resume"), 2, "input (its other fields)")
+
+
+def test_a_line_break_that_the_shell_left_as_two_characters_is_warned_of(run):
+    assert "--stop holds a backslash" in run("missing.txt", "--stop", "\\n").stderr
+    assert "backslash" not in run("missing.txt", "--stop", "\n", "--template", "\\nu {text}").stderr
