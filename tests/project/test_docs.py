@@ -23,7 +23,8 @@ def anchors(page):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
-def test_links_lead_somewhere_and_commands_parse(page):
+def test_links_lead_somewhere_and_commands_parse(page, monkeypatch):
+    monkeypatch.setattr("os.environ", {})  # Parsing some flags sets variables.
     text = page.read_text(encoding="utf-8")
     for path, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
