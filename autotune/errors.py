@@ -4,6 +4,7 @@ import contextlib
 import difflib
 import importlib.util
 import operator
+import os
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
@@ -99,6 +100,10 @@ def whole_number(name: str, value: Any, minimum: int = 1, maximum: int = 2**31 -
             allowed = f"from {minimum} to {maximum}"
         raise AutotuneError(f"{name} must be a whole number {allowed}, not {value!r:.60}.")
     return operator.index(value)
+
+
+def is_switched_on(variable: str) -> bool:
+    return os.environ.get(variable, "").strip().lower() not in ("", "0", "false", "no", "off")
 
 
 def install_command(extra: str) -> str:

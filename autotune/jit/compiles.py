@@ -37,7 +37,7 @@ def through_the_cache(cached: bool) -> Iterator[None]:
 
 def _key(request: Compile) -> Key:
     """JAX's key lacks jax's own version, the CPU's features and cores, and the memory limit that steers a compiler."""
-    target, digests = target_of(request.own_devices), request.digests()
+    target, digests = target_of(request.devices), request.digests()
     # XLA splits a CPU's loops for the cores that it finds when it compiles.
     own = {"cores": core_count()} if target.platform == "cpu" else {"limit": target.limit}
     options = {name: str(value) for name, value in request.compile_options.env_option_overrides}

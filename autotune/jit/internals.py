@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from autotune.devices.local import own_devices
 from autotune.devices.target import installed_version
 
 TESTED = ("0.10", "0.11", "0.12")
@@ -49,11 +50,6 @@ class Compile:
         return list(self.executable_devices)
 
     @property
-    def own_devices(self) -> list[Any]:
-        """None for a topology that is only described."""
-        return list(filter(set(self.backend.local_devices()).__contains__, self.devices))
-
-    @property
     def obstacle(self) -> str:
         """Why a stored executable would not do what a compile does. Empty where it would."""
         from jax._src import config
@@ -66,7 +62,8 @@ class Compile:
             "jax_enable_compilation_cache is off": not config.enable_compilation_cache.value,
             "jax_enable_pgle is on": config.enable_pgle.value or config.compilation_cache_expect_pgle.value,
             "jax_share_binary_between_hosts is on": config.share_binary_between_hosts.value and len(self.processes) > 1,
-            "its devices are not here": isinstance(self.backend, _jax.CompileOnlyPyClient) or not self.own_devices,
+            "its devices are not here": isinstance(self.backend, _jax.CompileOnlyPyClient)
+            or not own_devices(self.devices),
             "its platform is not supported": self.backend.platform not in ("cpu", "gpu", "tpu"),
         }
         return next((reason for reason, applies in settings.items() if applies), "")

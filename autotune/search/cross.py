@@ -1,7 +1,6 @@
 """Executables that were compiled for a named GPU on a machine without one, and their use on such a card."""
 
 import logging
-import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -9,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from autotune.devices.deviceless import compute_capability
 from autotune.devices.local import devices_of
 from autotune.devices.target import Target
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, is_switched_on
 from autotune.search import executables
 from autotune.search.compiler import Outcome
 from autotune.search.program import Program, read_memory
@@ -27,7 +26,7 @@ VARIABLE = "AUTOTUNE_USE_CROSS_COMPILED"
 
 
 def is_wanted(target: Target) -> bool:
-    return target.is_local and os.environ.get(VARIABLE, "").strip().lower() not in ("", "0", "false", "no", "off")
+    return target.is_local and is_switched_on(VARIABLE)
 
 
 def key_of(parts: Mapping[str, Any], target: Target, kind: str) -> Key:

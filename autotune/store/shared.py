@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import TypeVar
 from urllib.parse import urlsplit
 
-from autotune.errors import AutotuneError, first_line, warn
+from autotune.errors import AutotuneError, first_line, is_switched_on, warn
 from autotune.sizes import MIB
 from autotune.store.entry import MAGIC
 from autotune.store.signing import SIGNATURE_BYTES, Signer, require_secret
@@ -102,5 +102,5 @@ def shared_tier() -> SharedTier | None:
     if not (address := os.environ.get("AUTOTUNE_REMOTE_CACHE", "").strip()):
         return None
     secret = require_secret("A shared cache")
-    read_only = os.environ.get("AUTOTUNE_REMOTE_READ_ONLY", "").strip().lower() not in ("", "0", "false", "no", "off")
+    read_only = is_switched_on("AUTOTUNE_REMOTE_READ_ONLY")
     return _tier(address, secret, read_only, os.environ.get("AUTOTUNE_CACHE_TOKEN"))
