@@ -1,17 +1,17 @@
 """Places that hold a shared cache: an HTTP server, an object store, or a folder. They only move bytes."""
 
 import base64
+import functools
 import os
 import threading
 import time
-import urllib.error
 import urllib.request
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
-from urllib.parse import SplitResult, unquote
+from urllib.parse import SplitResult, unquote, urlsplit
 
 from autotune.errors import AutotuneError
 from autotune.sizes import GIB, MIB
@@ -75,36 +75,62 @@ class _Transfer:
         return result.result()
 
 
+@functools.lru_cache(maxsize=4)
+def _connections(proxy: str | None, _process: int) -> Any:
+    """They stay open, since a program asks for many small entries. A forked child must not use its parent's."""
+    import urllib3
+
+    retries = urllib3.Retry(None, connect=False, read=False, other=0, redirect=5, respect_retry_after_header=False)
+    options: Any = {"maxsize": 4, "timeout": TIMEOUT, "retries": retries}
+    if not proxy:
+        return urllib3.PoolManager(**options)
+    url = urlsplit(proxy if "://" in proxy else f"http://{proxy}")
+    login = {"Proxy-Authorization": _basic_login(url)} if url.username else None
+    return urllib3.ProxyManager(url.geturl(), proxy_headers=login, **options)
+
+
+def _basic_login(url: SplitResult) -> str:
+    return "Basic " + base64.b64encode(unquote(f"{url.username}:{url.password or ''}").encode()).decode()
+
+
 class Http:
     def __init__(self, url: SplitResult) -> None:
         self._url = url._replace(netloc=url.netloc.rpartition("@")[2], fragment="")
         token = os.environ.get("AUTOTUNE_CACHE_TOKEN", "").strip()
         if not (token.isascii() and token.isprintable()):
             raise AutotuneError("AUTOTUNE_CACHE_TOKEN holds a character that a header cannot; use printable ASCII.")
-        login = base64.b64encode(unquote(f"{url.username}:{url.password or ''}").encode()).decode()
-        self._authorization = f"Bearer {token}" if token else f"Basic {login}" if url.username else None
+        authorization = f"Bearer {token}" if token else _basic_login(url) if url.username else None
+        self._headers = {"Authorization": authorization} if authorization else {}
+        direct = urllib.request.proxy_bypass(self._url.netloc)
+        self._proxy = None if direct else urllib.request.getproxies().get(url.scheme)
 
-    def _send(self, method: str, key: str, data: bytes | None = None) -> bytes | None:
+    def _request(self, method: str, key: str, data: bytes | None) -> Any:
         url = self._url._replace(path=f"{self._url.path.rstrip('/')}/{key}").geturl()
         # In pieces, since the time-out applies to the whole of each write.
-        pieces: Any = data and (memoryview(data)[at : at + MIB // 8] for at in range(0, len(data), MIB // 8))
+        pieces = data and [memoryview(data)[at : at + MIB // 8] for at in range(0, len(data), MIB // 8)]
         headers = {"Content-Length": str(len(data)), "Content-Type": "application/octet-stream"} if data else {}
-        request = urllib.request.Request(url, pieces or None, headers, method=method)
-        if self._authorization:
-            request.add_unredirected_header("Authorization", self._authorization)
+        return _connections(self._proxy, os.getpid()).request(
+            method, url, body=pieces, headers=self._headers | headers, preload_content=False
+        )
 
-        def exchange(transfer: _Transfer) -> bytes:
-            with urllib.request.urlopen(request, timeout=TIMEOUT) as response:
-                return transfer.collect(iter(lambda: response.read1(MIB), b""))
+    def _send(self, method: str, key: str, data: bytes | None = None) -> bytes | None:
+        from urllib3.exceptions import ProtocolError
 
-        try:
-            return _Transfer(2 * TIMEOUT, len(data or b"")).run(exchange)
-        except urllib.error.HTTPError as error:
-            error.close()
-            if error.code == 404 and method != "PUT":
-                return None
-            advice = ": check AUTOTUNE_CACHE_TOKEN" if error.code in (401, 403) else ""
-            raise OSError(f"it answers {method} with status {error.code}{advice}") from None
+        def exchange(transfer: _Transfer) -> tuple[int, bytes]:
+            try:
+                response = self._request(method, key, data)
+            except ProtocolError:  # A server may close an idle connection just as it is used again.
+                response = self._request(method, key, data)
+            with response:
+                return response.status, transfer.collect(response.stream(MIB // 16, decode_content=False))
+
+        status, body = _Transfer(2 * TIMEOUT, len(data or b"")).run(exchange)
+        if status == 404 and method != "PUT":
+            return None
+        if status >= 300:
+            advice = ": check AUTOTUNE_CACHE_TOKEN" if status in (401, 403) else ""
+            raise OSError(f"it answers {method} with status {status}{advice}")
+        return body
 
     def get(self, key: str) -> bytes | None:
         return self._send("GET", key)

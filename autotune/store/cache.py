@@ -20,6 +20,7 @@ from autotune.store.differences import differences, nearest, read_tag, tag_of
 from autotune.store.disk import DEFAULT_LIMIT, FAILURES, Disk, is_corruption
 from autotune.store.entry import Entry, Key, decode, encode, flatten
 from autotune.store.latest import note_latest
+from autotune.store.packs import pack_of
 from autotune.store.shared import shared_tier
 from autotune.store.transfers import transfers
 
@@ -61,6 +62,7 @@ class Cache:
         """With `background`, nobody waits for a copy from one tier to the other until the process ends."""
         self._disk = local_disk() if enabled else None
         self._shared = shared_tier() if enabled else None
+        self._pack = pack_of(self._shared) if self._shared and background else None
         self._wanted, self._background, self._uploading = enabled, background, uploading
         self._unshared: dict[str, tuple[dict[str, Any], bytes]] = {}
         self._missed: set[str] = set()
@@ -77,9 +79,10 @@ class Cache:
     def get(self, key: Key) -> Entry | None:
         stored = self._attempt(lambda disk: disk.get(key.digest))
         again = key.digest in self._missed  # A second look, once another process has let go of the lock.
-        if entry := decode(key.digest, stored):
+        if (entry := decode(key.digest, stored)) and isinstance(stored, bytes):
+            self._add_to_pack(key, stored)
             self._counts.update({"local_hits": 1, "local_misses": -again})
-            if publishing.get() and self._shared and isinstance(stored, bytes) and self._shared.lacks(key.digest):
+            if publishing.get() and self._shared and self._shared.lacks(key.digest):
                 self._shared.put(key.digest, stored)
         elif not again:
             self._missed.add(key.digest)
@@ -96,19 +99,27 @@ class Cache:
     def _from_shared(self, key: Key) -> Entry | None:
         if not self._shared or key.kind == "timing":
             return None
-        stored = self._shared.get(key.digest)
+        stored = (self._pack and self._pack.get(key.digest)) or self._shared.get(key.digest)
         entry = decode(key.digest, stored)
         self._counts["shared_hits" if entry else "shared_misses"] += 1
         if entry and stored:
             self._soon(functools.partial(self._store, key, entry, stored))
+            self._add_to_pack(key, stored)
         return entry
 
     def _soon(self, transfer: Callable[[], object]) -> None:
-        def on_another_thread() -> None:
+        if not self._background:
             transfer()
-            self._attempt(Disk.disconnect)
+            return
+        transfers.add(transfer)
+        if self._disk:
+            transfers.add(self._disk.disconnect, last=True)
 
-        transfers.add(on_another_thread) if self._background else transfer()
+    def _add_to_pack(self, key: Key, stored: bytes) -> None:
+        if self._pack and self._uploading:
+            self._pack.add(key.digest, stored)
+            if self._pack.due:
+                transfers.add(self._pack.upload, last=True)
 
     def _store(self, key: Key, entry: Entry, stored: bytes) -> None:
         self._attempt(lambda disk: disk.put(key.digest, stored, json.dumps(tag_of(key, entry))))
@@ -118,6 +129,7 @@ class Cache:
         stored = encode(key.digest, entry)
         if self._shared and key.kind == "executable":
             self._unshared[key.digest] = tag_of(key, entry), stored
+            self._add_to_pack(key, stored)
         self._store(key, entry, stored)
         if self._shared and key.kind not in ("executable", "timing"):
             self._shared.put(key.digest, stored)

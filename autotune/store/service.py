@@ -169,7 +169,10 @@ def _listen(host: str, port: int, tokens: Tokens) -> socket.socket:
                 f"Other machines can reach {host}, so it needs a token; "
                 "set AUTOTUNE_CACHE_WRITE_TOKEN, and AUTOTUNE_CACHE_READ_TOKEN for those that only read."
             )
-        return socket.create_server(address, family=family, backlog=1024)
+        listener = socket.create_server(address, family=family, backlog=1024)
+        # Connections inherit it. Without it, each answer on one that stays open waits 40 ms for an acknowledgement.
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        return listener
     except OSError as error:
         raise AutotuneError(
             f"Cannot listen on {host}:{port} ({error.strerror}); choose another --host or --port."

@@ -3,10 +3,16 @@
 import atexit
 import os
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 
 from autotune.errors import printing_errors
+
+_QUIET = 1.0
+"""Seconds with no transfer after which the thread ends. A program compiles in bursts."""
+
+Action = Callable[[], object]
 
 
 class Transfers:
@@ -19,35 +25,45 @@ class Transfers:
             os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self._waiting: deque[Callable[[], object]] = deque()
-        self._idle = threading.Condition()
+        self._waiting: deque[Action] = deque()
+        self._last: dict[Action, None] = {}
+        self._changed = threading.Condition()
         self._working = False
 
-    def add(self, transfer: Callable[[], object]) -> None:
-        with self._idle:
-            self._waiting.append(transfer)
+    def add(self, transfer: Action, last: bool = False) -> None:
+        """One that is `last` runs once, however often it is added, when the others have ceased."""
+        with self._changed:
+            self._last.setdefault(transfer) if last else self._waiting.append(transfer)
+            self._changed.notify_all()
             if self._working:
                 return
             self._working = True
         try:
-            threading.Thread(target=self._work, name="autotune transfers", daemon=False).start()
+            threading.Thread(target=self._work, args=[_QUIET], name="autotune transfers", daemon=False).start()
         except RuntimeError:  # Python is exiting, and starts no more threads.
-            self._work()
+            self._work(0)
 
-    def _work(self) -> None:
-        while True:
-            with self._idle:
-                if not self._waiting:
-                    self._working = False
-                    self._idle.notify_all()
-                    return
-                transfer = self._waiting.popleft()
+    def _next(self, quiet: float) -> Action | None:
+        until = time.monotonic() + quiet
+        with self._changed:
+            while not self._waiting and time.monotonic() < until and threading.main_thread().is_alive():
+                self._changed.wait(0.01)
+            if self._waiting:
+                return self._waiting.popleft()
+            if self._last:
+                return self._last.popitem()[0]
+            self._working = False
+            self._changed.notify_all()
+            return None
+
+    def _work(self, quiet: float) -> None:
+        while transfer := self._next(quiet):
             with printing_errors("A copy between the tiers of the cache failed"):
                 transfer()
 
     def wait(self) -> None:
-        with self._idle:
-            self._idle.wait_for(lambda: not self._working)
+        with self._changed:
+            self._changed.wait_for(lambda: not self._working)
 
 
 transfers = Transfers()

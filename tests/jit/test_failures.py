@@ -53,7 +53,7 @@ def test_a_second_machine_hits_and_an_altered_entry_or_a_wrong_secret_never_reac
     nothing_loads = "import autotune.jit.internals as i; i.Compile.load = lambda *_: os._exit(9)"
     with servers.service(tmp_path / "service") as (url, _):
         # It leaves with its upload not begun, which `cache exec` then makes.
-        abrupt = "import autotune.store.transfers as t; t.Transfers.add = lambda *_: None"
+        abrupt = "import autotune.store.transfers as t; t.Transfers.add = lambda *_, **__: None"
         assert outcome(run_cached(abrupt, **machine(tmp_path / "first", url))) == MISS
         assert outcome(run_cached(**machine(tmp_path / "second", url))) == HIT
         stranger = run_cached(nothing_loads, **machine(tmp_path / "third", url, "another"))

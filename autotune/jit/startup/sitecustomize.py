@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))  # noqa: PTH100, PTH120 - pathlib would slow every start
 # All pure Python, but for obstore, whose wheels serve every supported version.
-_LENT = ("autotune", "diskcache", "filelock", "obstore", "platformdirs")
+_LENT = ("autotune", "diskcache", "filelock", "obstore", "platformdirs", "urllib3")
 
 
 class _Lender:
