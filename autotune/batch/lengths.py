@@ -8,9 +8,15 @@ from typing import Any
 from autotune.batch.pools import length_rung
 from autotune.batch.prompts import Prompter
 from autotune.batch.requests import Reading, make_request
+from autotune.batch.sampling import SamplingChooser
 from autotune.errors import AutotuneError
 from autotune.workloads.job import Job
 from autotune.workloads.options import DEFAULT_LENGTH
+
+
+def default_limit(job: Job, sampling: SamplingChooser) -> int:
+    """Of an answer whose request states none."""
+    return min(job.max_output_length, (job.measures_output and sampling.max_new_tokens) or job.max_output_length)
 
 
 def with_measured_lengths(job: Job, prompter: Prompter, records: Iterable[Any], reading: Reading) -> Job:
@@ -23,6 +29,11 @@ def with_measured_lengths(job: Job, prompter: Prompter, records: Iterable[Any], 
                 prompt = max(prompt, len(prompter.tokens(request, job.max_input_length + reading.scoring)))
             if type(stated := request.settings.get("max_output_length")) is int and stated < context:
                 answer = max(answer, stated)
+    return with_room_for(job, prompt, answer)
+
+
+def with_room_for(job: Job, prompt: int, answer: int) -> Job:
+    context = job.checkpoint.config.context
     if job.measures_input:
         job = replace(job, max_input_length=min(job.max_input_length, length_rung(prompt)))
     if job.measures_output and answer > job.max_output_length:

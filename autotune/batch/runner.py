@@ -11,7 +11,7 @@ from typing import Any
 
 from autotune.batch.completions import Completer
 from autotune.batch.layout import Replicas, lay_out
-from autotune.batch.lengths import with_measured_lengths, within_budget
+from autotune.batch.lengths import default_limit, with_measured_lengths, within_budget
 from autotune.batch.pools import Batching, Pool
 from autotune.batch.prompts import Prompter, PromptOptions
 from autotune.batch.queue import Queue
@@ -66,7 +66,7 @@ class Runner:
         sampling = SamplingChooser(job.checkpoint, tokenizer.end_token, options)
         self.sampling, scoring = sampling.of_the_job, self.reading.scoring
         self.prompter = Prompter(tokenizer, job.spec.architecture.vocabulary, options, scoring)
-        limit = min(job.max_output_length, (job.measures_output and sampling.max_new_tokens) or job.max_output_length)
+        limit = default_limit(job, sampling)
         self.penalties_given = {name: value for name, value in options.items() if name.endswith("_penalty") and value}
         self.stated_output_length = job.max_output_length
         job = with_measured_lengths(job, self.prompter, records, self.reading)

@@ -31,7 +31,7 @@ def _commas(context: click.Context, flag: click.Parameter, texts: tuple[str, ...
     return tuple(part for text in _as_typed(context, flag, texts) for part in text.split(","))
 
 
-input_options = stack(
+prompt_options = stack(
     option("--column", metavar="NAME", help="The field that holds the prompt or conversation."),
     option(
         "--template",
@@ -42,6 +42,17 @@ input_options = stack(
     option("--system", metavar="TEXT", callback=_as_typed, help="A system turn, for each request that has none."),
     option("--chat-template-kwargs", metavar="JSON", callback=_json_object, help="Variables for the chat template."),
     option("--ignore", metavar="FIELD", multiple=True, help="Take this field for data, and not for a setting."),
+)
+choices_option = option(
+    "--choices", metavar="A,B", multiple=True, callback=_commas, help="Score these texts in place of generating."
+)
+last_assistant_option = option(
+    "--last-assistant",
+    type=click.Choice(["keep", "continue", "replace"]),
+    help="Where a chat ends with the assistant: add a turn (default), go on with that one, or answer again.",
+)
+input_options = stack(
+    prompt_options,
     option("--resume", is_flag=True, help="Finish an interrupted job."),
     option("--overwrite", is_flag=True, help="Replace an existing output."),
     option("--batch-size", type=int, help="Use this batch.  [default: the largest that fits]"),
@@ -77,16 +88,10 @@ job_options = stack(
     option("--buckets", type=click.IntRange(1, 16), expose_value=False, help="No effect: one pool serves all lengths."),
 )
 answer_options = stack(
-    option(
-        "--choices", metavar="A,B", multiple=True, callback=_commas, help="Score these texts in place of generating."
-    ),
+    choices_option,
     option("-n", "--n", type=int, help="Samples for each request.  [default: 1]"),
     option("--logprobs", is_flag=True, help="Give each token's log-probability."),
     option("--top-logprobs", type=int, metavar="K", help="And those of the K likeliest tokens, up to 20."),
     option("--keep-special-tokens", is_flag=True, help="Leave special tokens in the text, but for the stop token."),
-    option(
-        "--last-assistant",
-        type=click.Choice(["keep", "continue", "replace"]),
-        help="Where a chat ends with the assistant: add a turn (default), go on with that one, or answer again.",
-    ),
+    last_assistant_option,
 )

@@ -10,6 +10,7 @@ from autotune.cli import options as shared
 from autotune.cli import plot
 from autotune.cli.console import note, say, status, table, write_csv
 from autotune.cli.frame import Reply, framed, option
+from autotune.cli.job_flags import choices_option, last_assistant_option, prompt_options
 from autotune.cli.options import several, take
 from autotune.errors import AutotuneError
 
@@ -56,7 +57,9 @@ def _show_csv(found: Mapping[str, Any]) -> None:
 @click.argument("model")
 @click.argument("prompts", required=False)
 @option("--requests", type=int, help="How many there are.  [default: those of PROMPTS, or a million]")
-@option("--column", metavar="NAME", help="The field of PROMPTS that holds the prompt or conversation.")
+@prompt_options
+@choices_option
+@last_assistant_option
 @several("--device", each=str, help="Devices, such as l4,h100.  [default: every named GPU]")
 @several("--tp", help="Numbers of devices in a replica.  [default: 1,2,4,8]")
 @several("--weights", each=str, help="Formats, such as bfloat16,fp8.  [default: as stored]")
@@ -71,15 +74,15 @@ def _show_csv(found: Mapping[str, Any]) -> None:
 @framed
 def plan(model: str, prompts: str | None, as_csv: bool, picture: Path | None, **options: Any) -> Reply:
     """Rank the hardware for a job, by cost or by device-hours."""
-    from autotune.planning.plan import Choices, plan
+    from autotune.planning.plan import Candidates, plan
 
     if as_csv and click.get_current_context().params["as_json"]:
         raise AutotuneError("--csv and --json both write to stdout; drop one of them.")
     if picture:
         plot.check_plot(picture)
-    choices = Choices(*map(options.pop, ("device", "tp", "weights")))
+    candidates = Candidates(*map(options.pop, ("device", "tp", "weights")))
     with status() as update:
-        found = plan(model, choices, prompts, progress=update, **take(options, *list(options)))
+        found = plan(model, candidates, prompts, progress=update, **take(options, *list(options)))
     if picture:
         plot.plot_costs(found, picture)
     return Reply(found, lambda: _show_csv(found) if as_csv else _show(found))

@@ -94,7 +94,7 @@ class ModelSpec:
         if whole_number("--tp", shards) > 1 and shards not in (counts := self.shard_counts()):
             raise AutotuneError(
                 f"--tp {shards} does not divide this model's heads and feed-forward width evenly; "
-                f"use {', '.join(map(str, counts))} or auto."
+                f"use one of {', '.join(map(str, counts))}."
             )
         return ModelSpec(self.architecture, replace(self.storage, shards=shards))
 

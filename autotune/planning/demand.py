@@ -1,16 +1,23 @@
 """How many requests there are, and how long."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, cast
 
 from autotune.batch.datasets import Dataset
+from autotune.batch.lengths import default_limit, with_room_for
 from autotune.batch.prompts import Prompter
 from autotune.batch.requests import Reading
+from autotune.batch.runner import RequestOptions
 from autotune.batch.sampling import SamplingChooser
 from autotune.batch.tasks import TaskMaker
 from autotune.errors import AutotuneError, warn
 from autotune.workloads.job import Job
 
 DEFAULT_REQUESTS = 1_000_000
+_OF_READING = ("column", "template", "ignore")
+OF_THE_FILE = (*_OF_READING, "system", "chat_template_kwargs", "last_assistant", "choices")
+"""The options of `run` that change what a file asks for."""
 
 
 @dataclass(frozen=True)
@@ -21,23 +28,27 @@ class Demand:
     output_length: float
     max_input_length: int
     max_output_length: int
+    left_to_run: bool = False
+    """Whether `run` must find these lengths itself, since as a flag the output's is also each answer's limit."""
 
 
-def read_demand(job: Job, path: str, column: str | None) -> Demand:
-    """Tokenized as `run` would. An answer is taken to use its whole limit."""
-    tokenizer = job.checkpoint.tokenizer()
-    prompter = Prompter(tokenizer, job.spec.architecture.vocabulary, {})
-    sampling = SamplingChooser(job.checkpoint, tokenizer.end_token, {})
-    count = failed = prompts = answers = longest = longest_answer = 0
+def read_demand(job: Job, path: str, given: Mapping[str, Any], requests: int | None) -> Demand:
+    """Tokenized as `run` would. An answer is taken to use its whole limit, and each sample counts as a request."""
+    tokenizer, options = job.checkpoint.tokenizer(), cast(RequestOptions, given)
+    prompter = Prompter(tokenizer, job.spec.architecture.vocabulary, options)
+    sampling = SamplingChooser(job.checkpoint, tokenizer.end_token, options)
+    context, limit = job.checkpoint.config.context, default_limit(job, sampling)
+    rows = count = failed = prompts = answers = longest = longest_answer = 0
     first_error = None
-    with Dataset(path, Reading(column)) as dataset:
-        maker = TaskMaker(job, tokenizer, prompter, sampling, job.max_output_length, scoring=False)
+    with Dataset(path, Reading(**{name: given[name] for name in _OF_READING if name in given})) as dataset:
+        maker = TaskMaker(with_room_for(job, context, context), tokenizer, prompter, sampling, limit, scoring=False)
         for index, request in enumerate(dataset):
             try:
                 tasks = maker.work(index, request).tasks
             except AutotuneError as error:
                 failed, first_error = failed + 1, first_error or f"{request.where}: {error}"
                 continue
+            rows += 1
             for task in tasks:
                 count, prompts, answers = count + 1, prompts + len(task.prompt), answers + task.limit
                 longest, longest_answer = max(longest, len(task.prompt)), max(longest_answer, task.limit)
@@ -45,4 +56,8 @@ def read_demand(job: Job, path: str, column: str | None) -> Demand:
         raise AutotuneError(f"No request of {dataset.name} can be served; {first_error}")
     if first_error:
         warn(f"{failed:,} requests cannot be served and are left out; the first is {first_error}")
-    return Demand(count, prompts / count, answers / count, longest, max(job.max_output_length, longest_answer))
+    sizes = count * (requests or rows) // rows, prompts / count, answers / count
+    if longest_answer <= limit:
+        return Demand(*sizes, longest, limit)
+    job = with_room_for(job, longest, longest_answer)
+    return Demand(*sizes, job.max_input_length, job.max_output_length, left_to_run=True)

@@ -1,9 +1,10 @@
 """Ranking a job's options by arithmetic, and compiling the best of them."""
 
 import itertools
+import json
 import shlex
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from autotune.checkpoints.base import Checkpoint
@@ -11,7 +12,7 @@ from autotune.checkpoints.locate import locate
 from autotune.devices.named import NAMED, Gpu
 from autotune.devices.target import COMPILER_EXTRAS, has_compiler
 from autotune.errors import AutotuneError, NothingFitsError, install_command, warn, whole_number
-from autotune.planning.demand import DEFAULT_REQUESTS, Demand, read_demand
+from autotune.planning.demand import DEFAULT_REQUESTS, OF_THE_FILE, Demand, read_demand
 from autotune.planning.options import Option
 from autotune.planning.terms import format_hours, parse_deadline, parse_prices
 from autotune.search.bracket import DEFAULT_CAP
@@ -25,11 +26,12 @@ PROVEN = 3
 MAX_OPTIONS = 1000
 MAX_REQUESTS = 10**12
 _USUAL_TP = (1, 2, 4, 8)
+_REPORTED = ("requests", "input_length", "output_length")
 _PASSED_ON = ("dtype", "kv_dtype", "top_logits", "memory", "headroom")
 
 
 @dataclass(frozen=True)
-class Choices:
+class Candidates:
     devices: Sequence[str] = ()
     tp: Sequence[int] = ()
     weights: Sequence[str] = ()
@@ -49,11 +51,13 @@ class Choices:
                     yield replace(job, hardware=hardware)
 
 
-def _demand(checkpoint: Checkpoint, prompts: str | None, column: str | None, options: Mapping[str, Any]) -> Demand:
-    job = make_job(checkpoint, measures=bool(prompts), **options)
-    if prompts is None:
-        return Demand(DEFAULT_REQUESTS, *[job.max_input_length, job.max_output_length] * 2)
-    return read_demand(job, prompts, column)
+def _demand(job: Job, prompts: str | None, of_the_file: Mapping[str, Any], requests: int | None) -> Demand:
+    count = None if requests is None else whole_number("--requests", requests, 1, MAX_REQUESTS)
+    if prompts is not None:
+        return read_demand(job, prompts, of_the_file, count)
+    for name in of_the_file:
+        raise AutotuneError(f"{_flag(name)} applies to the rows of PROMPTS; give the file, or take it out.")
+    return Demand(count or DEFAULT_REQUESTS, *(job.max_input_length, job.max_output_length) * 2)
 
 
 def _fits_nowhere(options: Sequence[Option]) -> NothingFitsError:
@@ -97,12 +101,16 @@ def _prove_the_best(options: list[Option], progress: Callable[[str], object]) ->
     return _ranked(options), compiles
 
 
+def _flag(name: str) -> str:
+    return f"--{name.replace('_', '-')}"
+
+
 def _command(best: Option, prompts: str | None, flags: Mapping[str, Any]) -> str:
-    job = best.job
-    given = {"tp": best.target.count if best.target.count > 1 else None, **flags}
-    given |= {"max_input_length": job.max_input_length, "max_output_length": job.max_output_length}
-    words = (word for name, value in given.items() if value for word in (f"--{name.replace('_', '-')}", str(value)))
-    return shlex.join(["autotune", "run", job.checkpoint.name, prompts or "prompts.jsonl", "-o", "out.jsonl", *words])
+    words = ["autotune", "run", best.job.checkpoint.name, prompts or "prompts.jsonl", "-o", "out.jsonl"]
+    for name, value in {"tp": best.target.count if best.target.count > 1 else None, **flags}.items():
+        for each in filter(None, value if isinstance(value, tuple) else [value]):
+            words += _flag(name), json.dumps(each) if isinstance(each, dict) else str(each)
+    return shlex.join(words)
 
 
 def _notes(best: Option) -> Iterator[str]:
@@ -117,9 +125,8 @@ def _notes(best: Option) -> Iterator[str]:
 
 def plan(
     model: str,
-    choices: Choices,
+    candidates: Candidates,
     prompts: str | None = None,
-    column: str | None = None,
     requests: int | None = None,
     prices: Sequence[str] = (),
     deadline: str | None = None,
@@ -128,15 +135,13 @@ def plan(
 ) -> dict[str, Any]:
     """What `--json` prints. With `prompts` and `requests`, the file is a sample of that many."""
     by_device, hours = parse_prices(prices), None if deadline is None else parse_deadline(deadline)
-    if column and not prompts:
-        raise AutotuneError("--column names a field of PROMPTS; give the file, or take it out.")
-    count = None if requests is None else whole_number("--requests", requests, 1, MAX_REQUESTS)
+    of_the_file = {name: options.pop(name) for name in OF_THE_FILE if name in options}
     checkpoint = locate(model)
-    demand = _demand(checkpoint, prompts, column, options | {"weights": next(iter(choices.weights), None)})
-    demand = replace(demand, requests=count or demand.requests)
+    any_job = make_job(checkpoint, measures=bool(prompts), weights=next(iter(candidates.weights), None), **options)
+    demand = _demand(any_job, prompts, of_the_file, requests)
     found: dict[object, Option] = {}
     lengths = {"max_input_length": demand.max_input_length, "max_output_length": demand.max_output_length}
-    for job in choices.jobs(checkpoint, list(by_device), lengths | options):
+    for job in candidates.jobs(checkpoint, list(by_device), lengths | options):
         target = job.hardware.target(job.spec.storage.shards, to_compile=False)
         batch = Option.likely_batch(job, target, budget := job.budget(target))
         option = Option(job, target, budget, demand, by_device.get(target.name), hours, batch)
@@ -145,10 +150,17 @@ def plan(
         warn(f"--price {name} is not used, since --device leaves it out.")
     ranked, compiles = _prove_the_best(list(found.values()), progress)
     best = ranked[0]
-    flags = {"weights": best.job.spec.weights_name if choices.weights else None, "column": column}
-    return {"model": checkpoint.name, **asdict(demand)} | {
-        "options": [option.row for option in ranked],
-        "command": _command(best, prompts, flags | {name: options.get(name) for name in _PASSED_ON}),
-        "notes": list(_notes(best)),
-        "compiles": compiles,
-    }
+    flags = {"weights": best.job.spec.weights_name if candidates.weights else None, **of_the_file}
+    flags |= {name: options.get(name) for name in _PASSED_ON}
+    flags |= {name: options.get(name, None if demand.left_to_run else length) for name, length in lengths.items()}
+    return (
+        {"model": checkpoint.name}
+        | {name: getattr(demand, name) for name in _REPORTED}
+        | lengths
+        | {
+            "options": [option.row for option in ranked],
+            "command": _command(best, prompts, flags),
+            "notes": list(_notes(best)),
+            "compiles": compiles,
+        }
+    )

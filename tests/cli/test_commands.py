@@ -25,7 +25,7 @@ from tests.support import ROOT, SMALL_FLAGS, SMOLLM_FLAGS, assert_refused, comma
         ("estimate --dtype float23", "float32"),
         ("estimate --kv-dtype fp4", "--kv-dtype"),
         ("estimate --device h10", "did you mean h100"),
-        ("estimate --tp 2", "use 1, 3 or auto"),
+        ("estimate --tp 2", "use one of 1, 3"),
         ("estimate --tp 0", "--tp"),
         ("estimate --max-batch-size 4 --multiple-of 8", "No multiple of 8"),
         ("estimate --batch-size 4", "--solve context"),

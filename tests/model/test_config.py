@@ -140,7 +140,7 @@ def test_a_format_that_cannot_be_read_is_sized_only_as_the_user_says(method):
 
 
 def test_a_split_that_cannot_work_names_those_that_can():
-    with pytest.raises(AutotuneError, match="use 1, 3 or auto"):
+    with pytest.raises(AutotuneError, match="use one of 1, 3"):
         spec_of("smollm2-135m").split(2)
     sixteen = spec_of("llama-3-70b").split(16)
     assert kv_bytes(sixteen, 16) == kv_bytes(sixteen.split(8), 16)

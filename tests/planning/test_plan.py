@@ -9,7 +9,7 @@ import pytest
 import autotune
 from autotune import AutotuneError, NothingFitsError
 from autotune.planning import plan as planning
-from autotune.planning.plan import Choices, plan
+from autotune.planning.plan import Candidates, plan
 from autotune.planning.terms import parse_deadline, parse_prices
 from tests.support import SMALL, SMALL_FLAGS, read_lines, write_checkpoint, write_lines
 
@@ -22,7 +22,7 @@ def no_compiler(monkeypatch):
 
 @pytest.mark.usefixtures("no_compiler")
 def test_options_are_ranked_by_cost_and_then_by_device_hours():
-    found = plan("llama-3.1-8b", Choices(weights=("bfloat16", "fp8")), prices=["h100=2.50", "NVIDIA L40S=$0.3/h"])
+    found = plan("llama-3.1-8b", Candidates(weights=("bfloat16", "fp8")), prices=["h100=2.50", "NVIDIA L40S=$0.3/h"])
     rows = found["options"]
     priced, rest = ([row for row in rows if (row["cost"] is None) == unpriced] for unpriced in (False, True))
     assert rows == sorted(priced, key=lambda row: row["cost"]) + sorted(rest, key=lambda row: row["device_hours"])
@@ -34,7 +34,7 @@ def test_options_are_ranked_by_cost_and_then_by_device_hours():
 
 @pytest.mark.usefixtures("no_compiler")
 def test_a_deadline_takes_the_fewest_replicas_that_meet_it():
-    choices = Choices(("h100", "l4"), (2,))
+    choices = Candidates(("h100", "l4"), (2,))
     alone, in_time = (plan("llama-3.1-8b", choices, deadline=deadline)["options"] for deadline in (None, "1h30m"))
     for one, many in zip(alone, in_time, strict=True):
         assert many["hours"] <= 1.5 and many["replicas"] == pytest.approx(math.ceil(one["hours"] / 1.5), rel=0.01)
@@ -45,12 +45,12 @@ def test_a_deadline_takes_the_fewest_replicas_that_meet_it():
 
 def test_a_model_that_fits_nowhere_is_told_what_is_nearest():
     with pytest.raises(NothingFitsError, match=r"fits nowhere: the nearest is 8 × l40s, .*help: more devices"):
-        plan("deepseek-v3", Choices(("l4", "l40s")))
+        plan("deepseek-v3", Candidates(("l4", "l40s")))
 
 
 @pytest.mark.compiler("gpu")
 def test_a_proven_row_has_the_batch_and_speed_of_estimate_and_compiles_once(tiny):
-    found, again = (plan(str(tiny), Choices(("rtx-4090",), (1,)), **SMALL) for _ in range(2))
+    found, again = (plan(str(tiny), Candidates(("rtx-4090",), (1,)), **SMALL) for _ in range(2))
     [row], estimate = found["options"], autotune.estimate(tiny, device="rtx-4090", **SMALL)
     assert (row["proven"], row["batch_size"], estimate.compiles) == (True, estimate.batch_size, 0)
     assert row["tokens_per_second"] == estimate.predicted["tokens_per_second"]
@@ -78,9 +78,30 @@ def test_the_command_for_a_file_runs_it_and_names_stay_text(tmp_path, invoke, mo
 
 @pytest.mark.usefixtures("no_compiler")
 def test_a_file_is_a_sample_of_the_requests_and_the_command_has_the_lengths_that_were_timed(tiny, tmp_path):
-    found = plan(str(tiny), Choices(("l4",)), str(write_lines(tmp_path / "p.jsonl", ["abc"])), requests=500)
+    found = plan(str(tiny), Candidates(("l4",)), str(write_lines(tmp_path / "p.jsonl", ["abc"])), requests=500)
     assert (found["requests"], found["output_length"]) == (500, 256)
     assert found["command"].endswith("--max-input-length 3 --max-output-length 256")
+
+
+@pytest.mark.parametrize("flags", [(), ("--max-input-length", 100)])
+def test_the_command_serves_each_row_as_it_was_planned(flags, tmp_path, invoke, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    model = write_checkpoint(tmp_path / "model", max_position_embeddings=2048, eos_token_id=None)
+    (model / "generation_config.json").write_text('{"max_new_tokens": 5}')
+    (tmp_path / "in.csv").write_text("text,max_tokens,stop\nabc,300,a\nde,,b\n")
+    prompt = "--template", "it is {text}", "--system", "be 'brief'", "--ignore", "stop"
+    given = "plan", model, "in.csv", *prompt, *flags, "--device", "cpu", "--memory", "64MiB", "--json"
+    found = json.loads(invoke(*given).stdout)
+    ran = json.loads(invoke(*shlex.split(found["command"])[1:], "--ban-token", 2, "--json").stdout)
+    assert (ran["errors"], ran["generated_tokens"], 2 * found["output_length"]) == (0, 305, 305)
+    assert (ran["prompt_tokens"], ran["max_input_length"], ran["max_output_length"]) == (
+        2 * found["input_length"],
+        found["max_input_length"],
+        found["max_output_length"],
+    )
+    assert json.loads(invoke(*given, "--choices", " a, b").stdout)["command"].count("--choices") == 2
+    with pytest.raises(AutotuneError, match="--system applies to the rows of PROMPTS"):
+        plan(str(model), Candidates(), system="be brief")
 
 
 @pytest.mark.parametrize("price", ["h100", "2.5", "h100=", "h100=-1", "h100=0", "h100=nan", "h100=2,50", "h100=1,l4=1"])
