@@ -31,7 +31,7 @@ def make_batch(rows):
 
 def loss(params, batch):
     logits = jnp.tanh(batch["x"] @ params["in"] + params["bias"][None]) @ params["out"] + params["odd"][None]
-    return optax.softmax_cross_entropy_with_integer_labels(logits, batch["y"]).mean()
+    return optax.softmax_cross_entropy(logits, jax.nn.one_hot(batch["y"], logits.shape[-1])).mean()
 
 
 def fit(rows, loss=loss, params=None, make_batch=make_batch, **options):
