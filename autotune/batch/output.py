@@ -160,9 +160,6 @@ class Output:
         """How many results there are from the first on, and which later ones."""
         return self._written, list(self._early)
 
-    def has(self, index: int) -> bool:
-        return index < self._written or index in self._early
-
     def write(self, record: Mapping[str, Any]) -> None:
         self._early[record["index"]] = line = encode_line(record)
         self.errors += _is_error(record)

@@ -115,7 +115,8 @@ def test_any_order_and_any_torn_tail_resume_to_the_same_file(tmp_path):
         rng, path = random.Random(seed), tmp_path / f"{seed}.jsonl"
         for share in (rng.random(), rng.random(), 1):
             with Output(path, {"input": 1}, resume=True) as output:
-                left = [index for index in rng.sample(range(30), 30) if not output.has(index)]
+                written, early = output.done
+                left = [index for index in rng.sample(range(30), 30) if index >= written and index not in early]
                 for index in left[: round(len(left) * share)]:
                     output.write(record(index))
                 killed = {file: file.read_bytes() for file in (path, path.with_name(path.name + ".job"))}
