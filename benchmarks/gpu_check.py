@@ -1,7 +1,8 @@
 """Settle on a real GPU what a compiler alone cannot: python benchmarks/gpu_check.py > result.json
 
 It needs no network and uses random weights. Each step is a process of its own, since allocator flags are read once.
-A step that the time limit leaves no room for is reported as skipped. On a CPU, all but the GPU's own steps run.
+A step that the time limit leaves no room for is reported as skipped, and `--only` can then run it. On a CPU, all but
+the GPU's own steps run.
 """
 
 import argparse
@@ -22,6 +23,7 @@ from autotune.devices.allocator import ALLOCATOR, FRACTION, OLD_FRACTION, PREALL
 from autotune.devices.named import NAMED
 from autotune.devices.target import jaxlib_version
 from autotune.search import cross
+from benchmarks import gpu_answers
 from benchmarks.common import ROOT, autotune, in_child, run
 
 SETTINGS = {
@@ -116,6 +118,7 @@ def plain_program() -> float:
 class Checks:
     def __init__(self, options: argparse.Namespace, folder: Path) -> None:
         self.options, self.folder, self.card = options, folder, folder / "card.json"
+        self.steps: dict[str, dict[str, Any]] = {}
         self.deadline = time.monotonic() + options.seconds
         self.job = [options.model, "--max-input-length", options.length, "--max-output-length", options.length]
         self.job += ["--memory", options.memory] if options.memory else []
@@ -127,10 +130,10 @@ class Checks:
     def command(self, *arguments: object, setting: str = "default") -> Any:
         return autotune(*arguments, cache=self.folder, **self.child(setting)).result
 
-    def attempt(self, step: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    def attempt(self, step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         try:
             if time.monotonic() < self.deadline:
-                return step(*arguments)
+                return step()
         except subprocess.CalledProcessError as error:
             if time.monotonic() < self.deadline:
                 return {"ok": False, "error": (error.stderr + error.output)[-1500:]}
@@ -146,7 +149,6 @@ class Checks:
         return {"ok": found["ran"] and found["compiles"] == 0, "compiles": found["compiles"]}
 
     def without_the_device(self, kind: str, here: dict[str, Any]) -> dict[str, Any]:
-        self.command("devices", "--export", self.card)
         devices = {"exported": self.card} | {name: name for name, each in NAMED.items() if each.kind == kind}
         measure = ["measure", *self.job, "--batch-size", here["batch_size"], "--device"]
         ratios = {
@@ -207,26 +209,49 @@ class Checks:
             return {"skipped": error.stderr.strip().rpartition("\n")[2] or "out of time"}
         return {"ok": True, "tokens_per_second": found.result[str(batch)]}
 
+    def logits(self, family: str) -> dict[str, Any]:
+        return in_child(gpu_answers.against_transformers, family, **self.child()).result
+
+    def settings_of_rows(self) -> dict[str, Any]:
+        """On every device of this machine, against one CPU device."""
+        found, child = in_child(gpu_answers.job, "auto", **self.child()).result, self.child()
+        child["env"] |= {"JAX_PLATFORMS": "cpu"}
+        return gpu_answers.compare_jobs(found, in_child(gpu_answers.job, 1, **child).result)
+
+    def export_card(self) -> dict[str, Any]:
+        self.command("devices", "--export", self.card)
+        return {"ok": self.card.exists()}
+
+    def step(self, name: str, check: Callable[..., dict[str, Any]], *arguments: Any) -> None:
+        if any(part in name for part in self.options.only or [""]):
+            self.steps[name] = self.attempt(lambda: check(*arguments))
+
     def all(self) -> dict[str, Any]:
         device = in_child(statistics, **self.child()).result
         on_gpu = device["platform"] == "gpu"
-        steps = {"runs: default": (first := self.attempt(self.runs, "default"))}
+        self.steps["runs: default"] = first = self.attempt(lambda: self.runs("default"))
+        if on_gpu:
+            self.steps["the card is described"] = self.attempt(self.export_card)
+        self.step(f"transformers' logits: {gpu_answers.FAMILIES[0]}", self.logits, gpu_answers.FAMILIES[0])
+        self.step("rows' settings and choices give the CPU's answers", self.settings_of_rows)
         if first.get("ok"):
             batch = min(64, first["batch_size"])
-            steps["stored executable loads"] = self.attempt(self.stored)
-            steps["an unchanged program hits the cache"] = self.attempt(self.unchanged_program)
+            self.step("stored executable loads", self.stored)
+            self.step("an unchanged program hits the cache", self.unchanged_program)
             if on_gpu:
-                steps["figures without the device"] = self.attempt(self.without_the_device, device["kind"], first)
-                steps["executables compiled without the device run"] = self.attempt(self.cross_compiled)
-                steps["functions"] = self.attempt(self.functions)
-            steps["speed"] = self.attempt(self.speed, batch)
+                self.step("figures without the device", self.without_the_device, device["kind"], first)
+                self.step("executables compiled without the device run", self.cross_compiled)
+                self.step("functions", self.functions)
+            self.step("speed", self.speed, batch)
             if on_gpu:
-                steps["speed of one row"] = self.attempt(self.speed, 1)
-                steps["speed at the largest batch"] = self.attempt(self.speed, first["batch_size"])
-            steps["speed of transformers"] = self.attempt(self.transformers, batch)
+                self.step("speed of one row", self.speed, 1)
+                self.step("speed at the largest batch", self.speed, first["batch_size"])
+            self.step("speed of transformers", self.transformers, batch)
         for setting in list(SETTINGS)[1 : None if on_gpu else 2]:
-            steps[f"runs: {setting}"] = self.attempt(self.runs, setting)
-        return {"ok": all(step.get("ok", True) for step in steps.values()), "device": device, "steps": steps}
+            self.step(f"runs: {setting}", self.runs, setting)
+        for family in gpu_answers.FAMILIES[1:] if on_gpu or self.options.only else ():
+            self.step(f"transformers' logits: {family}", self.logits, family)
+        return {"ok": all(step.get("ok", True) for step in self.steps.values()), "device": device, "steps": self.steps}
 
 
 def main() -> None:
@@ -235,6 +260,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=1024, help="of prompts, and of completions")
     parser.add_argument("--memory", help="an exact budget, for trying this on a CPU")
     parser.add_argument("--seconds", type=float, default=450)
+    parser.add_argument("--only", action="append", metavar="TEXT", help="after the first, the steps named with this")
     with tempfile.TemporaryDirectory() as folder:
         result = Checks(parser.parse_args(), Path(folder)).all()
     print(json.dumps(result, indent=2))
