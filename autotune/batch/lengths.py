@@ -1,13 +1,13 @@
 """The lengths of a job that no option gives, taken from its requests."""
 
 import contextlib
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
 from autotune.batch.pools import length_rung
 from autotune.batch.prompts import Prompter
-from autotune.batch.requests import Reading, make_request
+from autotune.batch.requests import Reading, Request, make_request
 from autotune.batch.sampling import SamplingChooser
 from autotune.errors import AutotuneError
 from autotune.workloads.job import Job
@@ -19,14 +19,28 @@ def default_limit(job: Job, sampling: SamplingChooser) -> int:
     return min(job.max_output_length, (job.measures_output and sampling.max_new_tokens) or job.max_output_length)
 
 
-def with_measured_lengths(job: Job, prompter: Prompter, records: Iterable[Any], reading: Reading) -> Job:
+def longest_prompt(job: Job, request: Request, choices: Sequence[str], scoring: bool) -> int:
+    """Where no flag limits it, a prompt may take what its own answer leaves of the model's context."""
+    answer = 1 if request.settings.get("choices", choices) else request.settings.get("max_output_length")
+    if job.context == job.checkpoint.config.context:
+        if scoring:
+            return job.context
+        if job.measures_input and type(answer) is int and answer > 0:
+            return max(job.max_input_length, job.context - answer)
+    return job.max_input_length
+
+
+def with_measured_lengths(
+    job: Job, prompter: Prompter, records: Iterable[Any], reading: Reading, choices: Sequence[str]
+) -> Job:
     """Among the requests that can be served. The others get their errors when their turn comes."""
     context, prompt, answer = job.checkpoint.config.context, 0, 0
     for record in records if job.measures_input or job.measures_output else ():
         with contextlib.suppress(AutotuneError):
             request = make_request(record, reading)
             if job.measures_input:
-                prompt = max(prompt, len(prompter.tokens(request, job.max_input_length + reading.scoring)))
+                longest = longest_prompt(job, request, choices, reading.scoring)
+                prompt = max(prompt, len(prompter.tokens(request, longest)))
             if type(stated := request.settings.get("max_output_length")) is int and stated < context:
                 answer = max(answer, stated)
     return with_room_for(job, prompt, answer)

@@ -128,15 +128,14 @@ class Prompter:
             self.warn_once(name, request, f"is not a chat, so {name} has no effect on it; give messages or --template.")
         return self._tokenizer.encode(content) if isinstance(content, str) else content
 
-    def tokens(self, request: Request, longest: int) -> list[int]:
+    def tokens(self, request: Request, longest: int, remedy: str = "") -> list[int]:
         if request.problem:
             raise AutotuneError(request.problem)
         if not (tokens := self._encoded(request, longest)):
             raise AutotuneError("The prompt is empty; give it some text.")
         if len(tokens) > longest:
-            raise PromptTooLongError(
-                f"The prompt is too long: {len(tokens)} tokens; raise --max-input-length from {longest}."
-            )
+            remedy = remedy or f"raise --max-input-length from {longest}"
+            raise PromptTooLongError(f"The prompt is too long: {len(tokens)} tokens; {remedy}.")
         if max(tokens) >= self._vocabulary:
             raise AutotuneError(f"Token id {max(tokens)} is outside the model's vocabulary of {self._vocabulary}.")
         return tokens

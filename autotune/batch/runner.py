@@ -69,7 +69,7 @@ class Runner:
         limit = default_limit(job, sampling)
         self.penalties_given = {name: value for name, value in options.items() if name.endswith("_penalty") and value}
         self.stated_output_length = job.max_output_length
-        job = with_measured_lengths(job, self.prompter, records, self.reading)
+        job = with_measured_lengths(job, self.prompter, records, self.reading, self.sampling.choices)
         self.layout = lay_out(job, dp, hosts, batching.batch_size or batching.cap_and_step[1], progress)
         with self.layout.sessions[0] as session:
             self.job = job = within_budget(self.layout.job, functools.partial(self._holds_one, session, hosts))

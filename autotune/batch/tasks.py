@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from autotune.batch.lengths import longest_prompt
 from autotune.batch.prompts import Prompter
 from autotune.batch.requests import Request
 from autotune.batch.sampling import SamplingChooser, SamplingSettings
@@ -74,7 +75,10 @@ class TaskMaker:
         """`limit` is that of a request that states none."""
         self._job, self._tokenizer, self._prompter, self._sampling = job, tokenizer, prompter, sampling
         self.limit, self.scoring = limit, scoring
-        self._repeats = _Repeats()
+        self._repeats, self._remedy = _Repeats(), ""
+        if job.measures_input:
+            bound = f"it must fit the budget, and the model's context of {job.checkpoint.config.context}; shorten it"
+            self._remedy = bound if scoring else f"with its answer {bound}, or lower max_tokens or --max-output-length"
 
     def _keys(self, prompt: np.ndarray, request: Request, settings: SamplingSettings) -> Iterator[np.ndarray]:
         """From the seed and the request alone. One that is there twice gets two samples, unless it has its own seed."""
@@ -112,6 +116,10 @@ class TaskMaker:
             work.choices[choice] = tokens = self._tokenizer.encode_after(choice, prompt)
             if not tokens or max(tokens) >= job.spec.architecture.vocabulary:
                 raise AutotuneError(f"The choice {choice!r:.40} has no tokens that the model knows; change it.")
+            if len(prompt) + len(tokens) > (context := job.checkpoint.config.context):
+                raise AutotuneError(
+                    f"The prompt and the choice {choice!r:.40} are over the model's context of {context}; shorten one."
+                )
             if len(prompt) + len(tokens) > job.context:
                 raise AutotuneError(f"The choice {choice!r:.40} has {len(tokens)} tokens; raise --max-output-length.")
         spaced, end = {each[0].isspace() for each in settings.choices}, self._tokenizer.decode(prompt[-1:])
@@ -130,10 +138,8 @@ class TaskMaker:
 
     def work(self, index: int, request: Request) -> Work:
         job, settings = self._job, self._sampling.of_a_row(request.settings, request.spelt)
-        fills_the_model = self.scoring and job.context == job.checkpoint.config.context
-        work = Work(
-            index, request, self._prompter.tokens(request, job.context if fills_the_model else job.max_input_length)
-        )
+        longest = longest_prompt(job, request, settings.choices, self.scoring)
+        work = Work(index, request, self._prompter.tokens(request, longest, self._remedy))
         if request.batch_line and (model := request.batch_line.body.get("model")) not in (None, job.checkpoint.name):
             self._prompter.warn_once("model", request, f"names the model {model!s:.80}; {job.checkpoint.name} answers.")
         if self.scoring:

@@ -57,7 +57,7 @@ def read_demand(job: Job, path: str, given: Mapping[str, Any], requests: int | N
     if first_error:
         warn(f"{failed:,} requests cannot be served and are left out; the first is {first_error}")
     sizes = count * (requests or rows) // rows, prompts / count, answers / count
-    if longest_answer <= limit:
+    if longest_answer <= limit and longest <= job.max_input_length:
         return Demand(*sizes, longest, limit)
     job = with_room_for(job, longest, longest_answer)
     return Demand(*sizes, job.max_input_length, job.max_output_length, left_to_run=True)

@@ -60,3 +60,24 @@ def test_choices_that_lack_a_space_are_warned_of(tiny):
     for prompt, choices in (("label:", ["yes", "no"]), ("label", ["yes", " no"])):
         with pytest.warns(AutotuneWarning, match="no space before them"):
             list(autotune.generate(tiny, [prompt], choices=choices, batch_size=4, **SMALL))
+
+
+@pytest.mark.filterwarnings("ignore:.*gets an error as its result")
+@pytest.mark.parametrize(("context", "length"), [(256, 254), (2048, 1100)])
+def test_a_prompt_may_take_what_its_answer_leaves_of_the_context(context, length, invoke, tmp_path):
+    model = write_checkpoint(tmp_path / "model", max_position_embeddings=context)
+    prompt, choices = "a" * length, {"choices": ["b", "cd"]}
+    rows = [{"prompt": prompt, **choices}, {"prompt": prompt, "max_tokens": 2}]
+    too_long = [prompt, {"prompt": "a" * (context - 1), **choices}, {"prompt": "a" * (context - 1), "max_tokens": 2}]
+    scored, short, *refused = autotune.generate(model, rows + too_long, batch_size=1)
+    expected = list(autotune.generate(model, rows, batch_size=1, max_input_length=length, max_output_length=2))
+    assert scored.choice_logprobs == pytest.approx(expected[0].choice_logprobs, abs=1e-5)
+    assert (short.token_ids, len(short.token_ids)) == (expected[1].token_ids, 2)
+    assert [f"the model's context of {context}" in each.error for each in refused] == [True] * 3
+    for limited in autotune.generate(model, rows, batch_size=1, max_input_length=context // 2):
+        assert f"raise --max-input-length from {context // 2}" in limited.error
+    given = write_lines(tmp_path / "in.jsonl", [prompt]), "--choices", "b,cd", "--memory", "64MiB", "--json"
+    planned = json.loads(invoke("plan", model, *given, "--device", "cpu").stdout)
+    ran = json.loads(invoke("run", model, *given, "-o", tmp_path / "out").stdout)
+    assert (ran["errors"], ran["max_input_length"]) == (0, planned["max_input_length"])
+    assert read_lines(tmp_path / "out")[0]["choice"] == scored.choice
