@@ -255,5 +255,6 @@ def test_recovery_from_a_real_allocation_failure(tmp_path):
     wider = {"q_proj": [1280, 64], "k_proj": [640, 64], "v_proj": [640, 64], "o_proj": [64, 1280]}
     shapes = {name: wider.get(name.split(".")[-2], shape) for name, shape in family("llama")["shapes"].items()}
     save_file(random_tensors(shapes), folder / "model.safetensors")
-    done = python("-c", CAPPED, folder)
+    # Otherwise glibc keeps freed pools of up to 32 MiB mapped, and the limit counts them though they take no memory.
+    done = python("-c", CAPPED, folder, env={"MALLOC_MMAP_THRESHOLD_": str(2**17)})
     assert (done.stdout.strip(), "ran out of memory at batch 300" in done.stderr) == ("true", True), done.stderr
