@@ -25,12 +25,18 @@ def _generate(name: str, requests: list[Any], **options: Any) -> list[autotune.C
         return list(autotune.generate(write_checkpoint(Path(folder), name), requests, **FAMILY_JOB, **options))
 
 
+def _compare(tokens: Any, expected_tokens: Any, values: Any, expected_values: Any) -> dict[str, Any]:
+    if tokens != expected_tokens:
+        return {"ok": False, "same_tokens": False}
+    difference = float(np.abs(np.subtract(values, expected_values)).max())
+    return {"ok": difference <= TOLERANCE, "same_tokens": True, "largest_difference": difference}
+
+
 def against_transformers(name: str) -> dict[str, Any]:
     results, expected = _generate(name, PROMPTS), np.load(DATA / "families" / f"{name}.npy")
-    if [each.token_ids for each in results] != expected.argmax(-1).tolist():
-        return {"ok": False, "same_tokens": False}
-    difference = float(np.abs(np.stack(list(map(logits_of, results))) - expected).max())
-    return {"ok": difference <= TOLERANCE, "same_tokens": True, "largest_difference": difference}
+    tokens = [each.token_ids for each in results]
+    logits = [logits_of(each) for each in results if not each.error]
+    return _compare(tokens, expected.argmax(-1).tolist(), logits, expected)
 
 
 def job(dp: int | str) -> dict[str, list[Any]]:
@@ -44,7 +50,4 @@ def job(dp: int | str) -> dict[str, list[Any]]:
 
 
 def compare_jobs(found: dict[str, list[Any]], expected: dict[str, list[Any]]) -> dict[str, Any]:
-    if found["tokens"] != expected["tokens"]:
-        return {"ok": False, "same_tokens": False}
-    difference = float(np.abs(np.subtract(found["logprobs"], expected["logprobs"])).max())
-    return {"ok": difference <= TOLERANCE, "same_tokens": True, "largest_difference": difference}
+    return _compare(found["tokens"], expected["tokens"], found["logprobs"], expected["logprobs"])

@@ -130,10 +130,10 @@ class Checks:
     def command(self, *arguments: object, setting: str = "default") -> Any:
         return autotune(*arguments, cache=self.folder, **self.child(setting)).result
 
-    def attempt(self, step: Callable[[], dict[str, Any]]) -> dict[str, Any]:
+    def attempt(self, step: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
         try:
             if time.monotonic() < self.deadline:
-                return step()
+                return step(*arguments)
         except subprocess.CalledProcessError as error:
             if time.monotonic() < self.deadline:
                 return {"ok": False, "error": (error.stderr + error.output)[-1500:]}
@@ -224,12 +224,12 @@ class Checks:
 
     def step(self, name: str, check: Callable[..., dict[str, Any]], *arguments: Any) -> None:
         if any(part in name for part in self.options.only or [""]):
-            self.steps[name] = self.attempt(lambda: check(*arguments))
+            self.steps[name] = self.attempt(check, *arguments)
 
     def all(self) -> dict[str, Any]:
         device = in_child(statistics, **self.child()).result
         on_gpu = device["platform"] == "gpu"
-        self.steps["runs: default"] = first = self.attempt(lambda: self.runs("default"))
+        self.steps["runs: default"] = first = self.attempt(self.runs, "default")
         if on_gpu:
             self.steps["the card is described"] = self.attempt(self.export_card)
         self.step(f"transformers' logits: {gpu_answers.FAMILIES[0]}", self.logits, gpu_answers.FAMILIES[0])
