@@ -8,7 +8,7 @@ from typing import Any, TypedDict
 from autotune.batch.prompts import flag
 from autotune.checkpoints.base import Checkpoint
 from autotune.engine.task import MOST_TOP_LOGPROBS, Sampling
-from autotune.errors import AutotuneError, warn, whole_number
+from autotune.errors import AutotuneError, flag_of, warn, whole_number
 from autotune.families.settings import Settings
 
 _NOT_APPLIED = {
@@ -138,7 +138,7 @@ class SamplingChooser:
         given: dict[str, Any] = self._given | dict(own)
 
         def name(key: str) -> str:
-            typed = f"--{key.replace('_', '-').replace('stop-tokens', 'stop-token')}"
+            typed = flag_of(key).replace("stop-tokens", "stop-token")
             return spelt.get(key, key) if key in own else typed if key in given else f"{config.where}: {key}"
 
         stored = {

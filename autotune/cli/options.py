@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 from autotune.cli.frame import Command, option, remote_options, stack
+from autotune.errors import flag_of
 from autotune.workloads.options import FLAGS
 
 
@@ -51,9 +52,7 @@ def flags(*names: str) -> Callable[[Command], Command]:
 
     def flag(name: str) -> Callable[[Command], Command]:
         stated = FLAGS[name]
-        return option(
-            f"--{name.replace('_', '-')}", type=_TYPES.get(stated.kind), metavar=stated.metavar, help=stated.help
-        )
+        return option(flag_of(name), type=_TYPES.get(stated.kind), metavar=stated.metavar, help=stated.help)
 
     return stack(*map(flag, names))
 

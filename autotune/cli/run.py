@@ -14,7 +14,7 @@ from autotune.cli.console import Meter, note, say, searching, status
 from autotune.cli.frame import Reply, end_now, framed, option
 from autotune.cli.job_flags import answer_options, file_options, input_options, job_options
 from autotune.cli.options import take
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, flag_of
 from autotune.sizes import format_size
 
 if TYPE_CHECKING:
@@ -90,7 +90,7 @@ def _common() -> dict[str, Any]:
     """The flags that decide which steps a host takes, and so must be the same on all."""
     given = click.get_current_context().params
     names = ("tp", "dp", "max_input_length", "max_output_length", "batch_size", *shared.SEARCH)
-    return {f"--{name.replace('_', '-')}": given.get(name) for name in names}
+    return {flag_of(name): given.get(name) for name in names}
 
 
 def _run_job(model: str, prompts: str, options: dict[str, Any], scoring: bool) -> Reply:

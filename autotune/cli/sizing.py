@@ -13,7 +13,7 @@ from autotune.cli import options as shared
 from autotune.cli.console import say, searching, status, table, write_csv
 from autotune.cli.frame import Reply, framed, option
 from autotune.cli.options import several, take
-from autotune.errors import AutotuneError
+from autotune.errors import AutotuneError, flag_of
 from autotune.search.results import Inspected
 from autotune.sizes import format_size
 from autotune.workloads.options import FLAGS
@@ -26,7 +26,7 @@ def _function_options(model: str | None, options: dict[str, Any], allowed: Seque
     if model:
         raise AutotuneError("Give either MODEL or --function, not both.")
     for name in options.keys() - set(allowed):
-        raise AutotuneError(f"--{name.replace('_', '-')} does not apply with --function; take it out.")
+        raise AutotuneError(f"{flag_of(name)} does not apply with --function; take it out.")
     return options if options["cache"] is False else {name: value for name, value in options.items() if name != "cache"}
 
 

@@ -11,7 +11,7 @@ from autotune.checkpoints.base import Checkpoint
 from autotune.checkpoints.locate import locate
 from autotune.devices.named import NAMED, Gpu
 from autotune.devices.target import COMPILER_EXTRAS, has_compiler
-from autotune.errors import AutotuneError, NothingFitsError, install_command, warn, whole_number
+from autotune.errors import AutotuneError, NothingFitsError, flag_of, install_command, warn, whole_number
 from autotune.planning.demand import DEFAULT_REQUESTS, OF_THE_FILE, Demand, read_demand
 from autotune.planning.options import Option
 from autotune.planning.terms import format_hours, parse_deadline, parse_prices
@@ -26,7 +26,6 @@ PROVEN = 3
 MAX_OPTIONS = 1000
 MAX_REQUESTS = 10**12
 _USUAL_TP = (1, 2, 4, 8)
-_REPORTED = ("requests", "input_length", "output_length")
 _PASSED_ON = ("dtype", "kv_dtype", "top_logits", "memory", "headroom")
 
 
@@ -55,8 +54,8 @@ def _demand(job: Job, prompts: str | None, of_the_file: Mapping[str, Any], reque
     count = None if requests is None else whole_number("--requests", requests, 1, MAX_REQUESTS)
     if prompts is not None:
         return read_demand(job, prompts, of_the_file, count)
-    for name in of_the_file:
-        raise AutotuneError(f"{_flag(name)} applies to the rows of PROMPTS; give the file, or take it out.")
+    if name := next(iter(of_the_file), None):
+        raise AutotuneError(f"{flag_of(name)} applies to the rows of PROMPTS; give the file, or take it out.")
     return Demand(count or DEFAULT_REQUESTS, *(job.max_input_length, job.max_output_length) * 2)
 
 
@@ -101,15 +100,11 @@ def _prove_the_best(options: list[Option], progress: Callable[[str], object]) ->
     return _ranked(options), compiles
 
 
-def _flag(name: str) -> str:
-    return f"--{name.replace('_', '-')}"
-
-
 def _command(best: Option, prompts: str | None, flags: Mapping[str, Any]) -> str:
     words = ["autotune", "run", best.job.checkpoint.name, prompts or "prompts.jsonl", "-o", "out.jsonl"]
     for name, value in {"tp": best.target.count if best.target.count > 1 else None, **flags}.items():
         for each in filter(None, value if isinstance(value, tuple) else [value]):
-            words += _flag(name), json.dumps(each) if isinstance(each, dict) else str(each)
+            words += flag_of(name), json.dumps(each) if isinstance(each, dict) else str(each)
     return shlex.join(words)
 
 
@@ -153,14 +148,14 @@ def plan(
     flags = {"weights": best.job.spec.weights_name if candidates.weights else None, **of_the_file}
     flags |= {name: options.get(name) for name in _PASSED_ON}
     flags |= {name: options.get(name, None if demand.left_to_run else length) for name, length in lengths.items()}
-    return (
-        {"model": checkpoint.name}
-        | {name: getattr(demand, name) for name in _REPORTED}
-        | lengths
-        | {
-            "options": [option.row for option in ranked],
-            "command": _command(best, prompts, flags),
-            "notes": list(_notes(best)),
-            "compiles": compiles,
-        }
-    )
+    return {
+        "model": checkpoint.name,
+        "requests": demand.requests,
+        "input_length": demand.input_length,
+        "output_length": demand.output_length,
+        **lengths,
+        "options": [option.row for option in ranked],
+        "command": _command(best, prompts, flags),
+        "notes": list(_notes(best)),
+        "compiles": compiles,
+    }

@@ -33,7 +33,10 @@ class Transfers:
     def add(self, transfer: Action, last: bool = False) -> None:
         """One that is `last` runs once, however often it is added, when the others have ceased."""
         with self._changed:
-            self._last.setdefault(transfer) if last else self._waiting.append(transfer)
+            if last:
+                self._last[transfer] = None
+            else:
+                self._waiting.append(transfer)
             self._changed.notify_all()
             if self._working:
                 return
