@@ -15,6 +15,7 @@ from tests.support import AS_USERS_RUN_IT, python
 MIB = 2**20
 # One for each of the CPU's libraries, at sizes where leaving its scratch out breaks the bound.
 KINDS = {
+    "eigh": 1700,  # First, since what malloc keeps resident of other cases can hold nearly all that it needs.
     "self-attention": 4096,
     "product, wide": 20_000,
     "product, wide, bfloat16": 24_000,
@@ -26,7 +27,6 @@ KINDS = {
     "top-k": 32_768,
     "FFT, 2D and back": 600,
     "FFT of a signal": 1024,
-    "eigh": 1700,
 }
 REAL = """
 import json, sys, autotune
